@@ -1,0 +1,25 @@
+import os
+
+import pytest
+import torch
+
+# Set at import, so that the processes which tests start inherit them.
+os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test runs in its own folder from a fixed seed, and leaves the environment as it found it."""
+    environment = dict(os.environ)
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    yield
+    torch.set_default_dtype(torch.float32)
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+@pytest.fixture
+def float64():
+    torch.set_default_dtype(torch.float64)
