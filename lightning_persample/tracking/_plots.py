@@ -1,0 +1,245 @@
+"""The figures of a run and of a sweep."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lightning_persample.tracking import _keys as keys
+from lightning_persample.tracking._history import read_history
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Series = Mapping[int, Any]
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+BLUE, RED = COLOURS[:2]
+MARKERS = "osD^v<>"
+STYLE: dict[Any, Any] = {
+    "font.size": 8,
+    "axes.titlesize": 8.5,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.linewidth": 0.6,
+    "legend.fontsize": 7,
+    "legend.frameon": False,
+    "lines.linewidth": 1.3,
+    "lines.markersize": 3,
+    "grid.color": "0.9",
+    "grid.linewidth": 0.5,
+    "axes.axisbelow": True,
+}
+PAGE_WIDTH = 7.0  # inches, across both columns of a paper
+
+
+def plot_run(folder: str | os.PathLike[str], metric: str = "val/accuracy", title: str | None = None) -> Path | None:
+    """Draws `folder/report.png` from the folder's history, with the panels for which there is data, if any."""
+    history = read_history(folder)
+    prefix = "" if keys.HISTOGRAM in history else keys.NOT_PRIVATE
+    private = keys.EPSILON in history
+    source = "" if not private else " (exact, not private)" if prefix else " (noisy estimate)"
+    available = {
+        "norms": prefix + keys.HISTOGRAM,
+        "clipped": prefix + keys.CLIPPED_FRACTION,
+        "scale": keys.NOISE_SCALE,
+        "quality": metric,
+    }
+    data = {panel: history[key] for panel, key in available.items() if key in history}
+    if not data:
+        return None
+    lower = [panel for panel in data if panel != "norms"]
+    mosaic = [row for row in (["norms"] * max(len(lower), 1) if "norms" in data else [], lower) if row]
+    path = Path(folder) / "report.png"
+    with _figure(path, PAGE_WIDTH if "norms" in data or len(lower) > 1 else PAGE_WIDTH / 2, 2.4 * len(mosaic)) as fig:
+        axes = fig.subplot_mosaic(mosaic)  # type: ignore[arg-type]
+        titles = {}
+        if "norms" in data:
+            median = history.get(prefix + keys.quantile_key(0.5), {})
+            _norms(axes["norms"], data["norms"], median, history.get(keys.MAX_GRAD_NORM, {}))
+            titles["norms"] = "Per-sample gradient norms" + source
+        if "clipped" in data:
+            _over_steps(axes["clipped"], data["clipped"], ylabel="Fraction of samples", ylim=(-0.02, 1.02))
+            titles["clipped"] = "Clipped fraction" + source
+        if "scale" in data:
+            _over_steps(axes["scale"], data["scale"], ylabel="Samples", yscale="log")
+            titles["scale"] = "Gradient noise scale"
+        if "quality" in data:
+            titles["quality"] = _quality(axes["quality"], data["quality"], history.get(keys.EPSILON, {}), metric)
+        for letter, (panel, text) in zip("abcd", titles.items(), strict=False):
+            axes[panel].set_title(f"({letter}) {text}" if len(titles) > 1 else text)
+        if title:
+            fig.suptitle(_literal(title))
+    return path
+
+
+def plot_sweep(
+    jobs: Sequence[Mapping[str, Any]],
+    path: str | os.PathLike[str],
+    metric: str = "val/accuracy",
+    composed_epsilon: float | None = None,
+) -> Path | None:
+    """Draws each job's `metric` against its `"epsilon"`, if any job has the metric.
+
+    Jobs with the same `"label"` share a line. A job with no finite epsilon is a reference line.
+    """
+    scored = [job for job in jobs if _is_finite(job.get(metric))]
+    if not scored:
+        return None
+    private = [job for job in scored if _is_finite(job.get("epsilon"))]
+    groups: dict[str, list[tuple[float, float]]] = {}
+    for job in private:
+        groups.setdefault(job.get("label") or "", []).append((job["epsilon"], job[metric]))
+    if len(groups) > len(COLOURS):  # as from a random search: too many to name, and no two to join
+        groups = {"": [point for points in groups.values() for point in points]}
+        joined = False
+    else:
+        joined = True
+    with _figure(Path(path), 4.2, 3.0 + 0.15 * len(groups)) as figure:
+        axes = figure.subplots()
+        lines = {}
+        for (label, points), colour, marker in zip(groups.items(), COLOURS, MARKERS, strict=False):
+            (lines[label],) = axes.plot(*zip(*points, strict=True), marker, color=colour, markersize=4.5)
+            if joined:
+                axes.plot(*_means(points), color=colour)
+        for job in scored:
+            if job not in private:
+                lines["not private"] = axes.axhline(job[metric], color="0.35", linestyle="--", linewidth=1)
+        _epsilon_axis(axes, [job["epsilon"] for job in private], {job.get("delta") for job in private})
+        axes.set_ylabel(_metric_name(metric))
+        axes.grid(True)
+        if composed_epsilon is not None:
+            spent = f"ε = {composed_epsilon:.3g}" if math.isfinite(composed_epsilon) else "no privacy guarantee"
+            axes.set_title(f"All jobs together: {spent}")
+        lines.pop("", None)
+        if lines:
+            figure.legend(lines.values(), map(_literal, lines), loc="outside lower center")
+    return Path(path)
+
+
+@contextmanager
+def _figure(path: Path, width: float, height: float) -> Iterator[Figure]:
+    # Without pyplot, so that no window opens and the user's backend stays as it is.
+    from matplotlib import style
+    from matplotlib.figure import Figure
+
+    with style.context(["default", STYLE]):
+        figure = Figure(figsize=(width, height), layout="constrained")
+        yield figure
+        path.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path, dpi=300)
+
+
+def _norms(axes: Axes, histograms: Series, median: Series, bound: Series) -> None:
+    """One column a histogram, over the steps since the one before. Columns may differ in their bins."""
+    from matplotlib.colors import Normalize
+
+    columns = []
+    for histogram in histograms.values():
+        edges, counts = np.array(histogram["edges"]), np.array(histogram["counts"])
+        columns.append((edges, _without_noise_floor(counts)))
+    densities = [shares / np.diff(edges) for edges, shares in columns]
+    scale = Normalize(0, np.quantile([density.max() for density in densities], 0.9) or 1)
+    ends = [step + 1 for step in histograms]
+    starts = [max(2 * ends[0] - ends[1], 0) if len(ends) > 1 else 0, *ends[:-1]]
+    for start, end, (edges, _), density in zip(starts, ends, columns, densities, strict=True):
+        mesh = axes.pcolormesh([start, end], 10**edges, density[:, None], cmap="Blues", norm=scale)
+    middles = dict(zip(histograms, np.add(starts, ends) / 2, strict=True))
+    shown = [math.log10(value) for value in bound.values()]
+    for edges, shares in columns:
+        if shares.any():
+            low, high = np.searchsorted(shares.cumsum(), [0.02, 0.98])
+            shown += [edges[low], edges[high + 1]]
+    if median:
+        axes.plot([middles[step] for step in median], list(median.values()), color="black", label="Median")
+    if bound:
+        values = list(bound.values())
+        steps = [starts[0], *(step + 1 for step in bound)]
+        axes.step(steps, [values[0], *values], color=RED, linestyle="--", label="Clipping bound")
+    axes.set(xlabel="Step", ylabel="Gradient norm", yscale="log", xlim=(starts[0], ends[-1]))
+    if shown:
+        axes.set_ylim(10 ** (min(shown) - 0.2), 10 ** (max(shown) + 0.2))
+    axes.locator_params(axis="x", integer=True)
+    if median or bound:
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0.1)
+    bar = axes.figure.colorbar(mesh, ax=axes, pad=0.015, aspect=18, extend="max", label="Share of samples per decade")
+    bar.outline.set_linewidth(0.6)  # type: ignore[operator]
+
+
+def _without_noise_floor(counts: np.ndarray) -> np.ndarray:
+    """Shares that sum to 1: the nearest non-negative counts with the same total, which leaves exact counts alone.
+
+    Cutting negative counts off would leave half of the noise in every empty bin, and paint the whole panel.
+    """
+    total = counts.sum()
+    if total <= 0:
+        return np.zeros_like(counts)
+    floors = (np.sort(counts)[::-1].cumsum() - total) / np.arange(1, len(counts) + 1)
+    return np.maximum(counts - floors.max(), 0) / total
+
+
+def _over_steps(axes: Axes, series: Series, **settings: Any) -> None:
+    marker = "o" if len(series) <= 40 else None
+    axes.plot([step + 1 for step in series], list(series.values()), color=BLUE, marker=marker)
+    axes.set(xlabel="Step", **settings)
+    axes.set_xlim(left=0)
+    axes.locator_params(axis="x", integer=True)
+    axes.grid(True)
+
+
+def _quality(axes: Axes, values: Series, epsilons: Series, metric: str) -> str:
+    """Draws the metric against epsilon, or against the step where there is none. Returns the panel's title."""
+    name = _metric_name(metric)
+    points = [(epsilons[step], value) for step, value in values.items() if _is_finite(epsilons.get(step))]
+    if not points:
+        _over_steps(axes, values, ylabel=name)
+        return "Quality"
+    axes.plot(*zip(*points, strict=True), color=BLUE, marker="o" if len(points) <= 40 else None)
+    axes.set(xlabel="Privacy spent, ε", ylabel=name)
+    axes.set_xlim(left=0)
+    axes.grid(True)
+    return "Quality against privacy spent"
+
+
+def _epsilon_axis(axes: Axes, epsilons: Sequence[float], deltas: set[float | None]) -> None:
+    delta = next(iter(deltas)) if len(deltas) == 1 else None
+    axes.set_xlabel("Privacy spent, ε" + (f" (δ = {delta:g})" if delta else ""))
+    if not epsilons:
+        axes.set_xticks([])
+    elif min(epsilons) > 0 and max(epsilons) > 3 * min(epsilons):
+        from matplotlib.ticker import LogLocator
+
+        axes.set_xscale("log")
+        axes.set_xlim(min(epsilons) / 1.3, max(epsilons) * 1.3)
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(epsilons) < 1e3 * min(epsilons) else (1,)))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.tick_params(axis="x", which="minor", labelbottom=False)
+
+
+def _means(points: Sequence[tuple[float, float]]) -> tuple[list[float], list[float]]:
+    """Repeats of one setting, such as seeds, have the same epsilon: the line goes through their mean."""
+    epsilons = sorted({epsilon for epsilon, _ in points})
+    return epsilons, [float(np.mean([value for at, value in points if at == epsilon])) for epsilon in epsilons]
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _metric_name(metric: str) -> str:
+    group, _, name = metric.partition("/")
+    return _literal(f"Validation {name}" if group == "val" and name else metric)
+
+
+def _literal(text: str) -> str:
+    """matplotlib reads what stands between dollar signs as a formula."""
+    return text.replace("$", r"\$")
