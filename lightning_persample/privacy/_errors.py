@@ -1,0 +1,13 @@
+"""How the library refuses to train."""
+
+from collections.abc import Sequence
+
+
+class PrivacyError(RuntimeError):
+    """The guarantee cannot be kept in this set-up. The message names the cause and the way out."""
+
+
+def refuse(problems: Sequence[str]) -> None:
+    """Raise one `PrivacyError` that lists every problem, if there is any."""
+    if problems:
+        raise PrivacyError("Cannot train privately:" + "".join(f"\n- {problem}" for problem in problems))

@@ -1,0 +1,139 @@
+"""Keeps the data out of the model's state by any way but the noisy gradient."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+
+from lightning_persample.gradients._ragged import collate
+from lightning_persample.gradients._runner import Runner
+from lightning_persample.gradients._snapshot import untouched
+from lightning_persample.privacy._errors import refuse
+from lightning_persample.privacy._held import Changes, HeldState, Place, same
+
+_FROM_DATA = (
+    "is changed by the forward pass in a way that depends on the data, and would reveal it without noise. "
+    "Remove the update, make it from public data before the fit, or put the module in eval mode if that stops it."
+)
+_TOGGLED = (
+    "is frozen or thawed in the middle of a step, after the step's noise was drawn. "
+    "Set requires_grad between optimizer steps, as in on_train_epoch_start, and not in training_step."
+)
+
+
+def state_problems(model: nn.Module) -> list[str]:
+    """The layers that are known by their type to break the guarantee, each with its path and the fix."""
+    return [f"{_name(path, module)} {fault}" for path, module in model.named_modules() if (fault := _fault(module))]
+
+
+def _fault(module: nn.Module) -> str | None:
+    if isinstance(module, _BatchNorm) and module.training:
+        return (
+            "is BatchNorm in training mode, which mixes the samples of a batch even when its weights are frozen. "
+            "Call lightning_persample.replace_batch_norm(model), or keep the layer in eval mode."
+        )
+    if isinstance(module, _BatchNorm) and module.running_mean is None:
+        return (
+            "is BatchNorm without running statistics, which mixes the samples of a batch even in eval mode. "
+            "Call lightning_persample.replace_batch_norm(model)."
+        )
+    if isinstance(module, _InstanceNorm) and module.training and module.track_running_stats:
+        return "keeps running statistics of the data, without noise. Build it with track_running_stats=False."
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+        return f"has max_norm={module.max_norm}, which rescales just the rows that the data uses. Set max_norm=None."
+    if any(p is not None and p.requires_grad and p.is_complex() for p in module._parameters.values()):
+        return "has a complex parameter, for which no noise is defined here. Store it with torch.view_as_real."
+    return None
+
+
+def _name(path: str, module: nn.Module) -> str:
+    return f"'{path}' ({type(module).__name__})" if path else f"The model ({type(module).__name__})"
+
+
+class StateGuard:
+    """Undoes whatever a forward pass on drawn samples writes to a parameter or buffer.
+
+    Some writes follow from the weights alone: spectral norm, a clamp on a weight. Those are found by rehearsing the
+    forward pass on two fixed items. What both items lead to cannot depend on either, so that is applied, once a step
+    and whatever was drawn. Any other change is refused.
+    """
+
+    def __init__(self, runner: Runner, samples: Sequence[Any]) -> None:
+        self._runner = runner
+        self._model = runner.objective.model
+        self._items = [samples[0], *samples[1:][-1:]]
+        self._modes: list[bool] = []
+        self._writes = False
+        self._due: Changes | None = None
+
+    def begin_step(self) -> None:
+        refuse(state_problems(self._model))
+        self._due = None
+        modes = [module.training for module in self._model.modules()]
+        if modes != self._modes:
+            self._due, self._modes = self._rehearse(), modes
+
+    @contextmanager
+    def holding(self) -> Iterator[HeldState]:
+        """Whatever is written in this block is undone when it ends, by an error too."""
+        held = HeldState(self._model)
+        try:
+            yield held
+        finally:
+            held.undo()
+
+    def verify(self, held: HeldState) -> None:
+        """Undo what was written since `held`, and refuse unless it follows from the weights alone."""
+        changes, toggled = held.undo()
+        if changes or toggled:
+            due = self._changes_due()
+            self._refuse([at for at, value in changes.items() if at not in due or not same(value, due[at])], toggled)
+
+    def verify_trainable(self, now: list[str], noised: Mapping[str, nn.Parameter]) -> None:
+        refuse([f"'{name}' {_TOGGLED}" for name in now if name not in noised])
+
+    def end_step(self) -> None:
+        for (module, name), value in self._changes_due().items():
+            present = getattr(module, name, None)
+            if (
+                value is not None
+                and present is not None
+                and (present.shape, present.dtype) == (value.shape, value.dtype)
+            ):
+                present.detach().copy_(value)
+            elif name in module._parameters:
+                self._refuse([(module, name)], [])
+            else:
+                setattr(module, name, value)
+
+    def _changes_due(self) -> Changes:
+        if self._due is None:
+            self._due = self._rehearse() if self._writes else {}
+        return self._due
+
+    def _rehearse(self) -> Changes:
+        objective = self._runner.objective
+        # Two copies of the second item, where the model takes batches, show state that counts the samples.
+        copies = 1 if self._runner.method == "loop" else 2
+        outcomes = []
+        for samples in [self._items[0]], [self._items[-1]] * copies:
+            with untouched(self._model), torch.enable_grad(), self.holding() as held:
+                objective.loss(collate(objective.collate_fn, samples), len(samples), False)
+                written = held.written()
+                changes, toggled = held.undo()
+            self._refuse([], toggled)
+            self._writes |= written or bool(changes)
+            outcomes.append(changes)
+        first, second = outcomes
+        agreed = {at for at in first.keys() & second.keys() if same(first[at], second[at]) and len(self._items) > 1}
+        self._refuse([at for at in first | second if at not in agreed], [])
+        return first
+
+    def _refuse(self, from_data: Iterable[Place], toggled: Iterable[Place]) -> None:
+        faults = [(*at, _FROM_DATA) for at in from_data] + [(*at, _TOGGLED) for at in toggled]
+        paths = {module: f"{path}." if path else "" for path, module in self._model.named_modules()} if faults else {}
+        refuse([f"'{paths[module]}{name}' (in {type(module).__name__}) {fault}" for module, name, fault in faults])

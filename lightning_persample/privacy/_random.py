@@ -1,0 +1,79 @@
+"""Secret randomness, which never comes from the global seed because users log that."""
+
+import hashlib
+import os
+import random
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+_KEY_BYTES = 32
+_BLOCK_BYTES = 16
+_TWISTER_WORDS = 624
+# Where the Mersenne Twister's words begin in torch.get_rng_state(), in units of 64 bits.
+_TORCH_WORDS_OFFSET = 3
+
+
+class Stream:
+    """The AES-CTR keystream of one key. It cannot be pickled, so it cannot reach a checkpoint."""
+
+    def __init__(self, key: bytes) -> None:
+        self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(_BLOCK_BYTES))).encryptor()
+        self._zeros = b""
+        self._buffer = bytearray(_BLOCK_BYTES)
+
+    def take(self, size: int) -> np.ndarray:
+        """The next `size` bytes as uint8, in a buffer that the next call overwrites."""
+        if size > len(self._zeros):
+            self._zeros, self._buffer = bytes(size), bytearray(size + _BLOCK_BYTES)
+        self._cipher.update_into(memoryview(self._zeros)[:size], self._buffer)
+        return np.frombuffer(self._buffer, np.uint8, size)
+
+    def integers(self, count: int) -> np.ndarray:
+        """`count` uniform uint64 values."""
+        return self.take(8 * count).view(np.uint64).copy()
+
+
+@dataclass(frozen=True)
+class Randomness:
+    """One rank's source of streams. It keeps no key and no position, so a fork or a copy cannot repeat a stream."""
+
+    seed: int | None = field(repr=False)
+    rank: int
+
+    def stream(self, purpose: str, step: int) -> Stream:
+        """Keyed by the operating system at each call or, with a seed, by the seed, rank, purpose and step."""
+        if self.seed is None:
+            return Stream(os.urandom(_KEY_BYTES))
+        return Stream(hashlib.sha256(f"{self.seed}/{self.rank}/{step}/{purpose}".encode()).digest())
+
+    def scramble_generators(self, purpose: str, step: int, device: torch.device | None = None) -> None:
+        """Set the whole state of the torch, NumPy and `random` generators, and of `device`'s.
+
+        With a known state, one added sample would shift the other samples' dropout masks and augmentations in a known
+        way, and so move the sum by more than the bound. Seeding is not enough: torch keeps 32 bits of a seed.
+        """
+        stream = self.stream(purpose, step)
+        seed, device_seed, offset = stream.integers(3).tolist()
+        for_torch, for_numpy, for_python = stream.take(3 * 4 * _TWISTER_WORDS).view(np.uint32).reshape(3, -1)
+
+        # The seed in this state is readable through torch.initial_seed(), and says nothing about the words.
+        state = torch.Generator().manual_seed(seed >> 1).get_state()
+        state.numpy().view(np.uint64)[_TORCH_WORDS_OFFSET:][:_TWISTER_WORDS] = for_torch
+        torch.set_rng_state(state)
+        np.random.seed(for_numpy)
+        random.setstate((3, (*for_python.tolist(), _TWISTER_WORDS), None))
+
+        if device is not None and device.type != "cpu":
+            generator = keyed_generator(device, device_seed, offset)
+            torch.get_device_module(device).set_rng_state(generator.get_state(), device)
+
+
+def keyed_generator(device: torch.device, seed: int, offset: int) -> torch.Generator:
+    """A new generator for an accelerator, from two 64-bit integers. CUDA's whole state is such a pair."""
+    generator = torch.Generator(device).manual_seed(seed)
+    if device.type == "cuda":
+        generator.set_offset((offset >> 4) << 2)  # a multiple of 4, with room to advance
+    return generator

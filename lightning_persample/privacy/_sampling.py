@@ -1,0 +1,32 @@
+"""Poisson sampling: each item is drawn independently, at the rate that is accounted."""
+
+import math
+
+import numpy as np
+
+from lightning_persample.privacy._random import Randomness
+
+
+def sample_rate(expected_batch_size: float, dataset_size: int) -> float:
+    return min(1.0, expected_batch_size / dataset_size)
+
+
+def poisson_draw(
+    randomness: Randomness, step: int, *, dataset_size: int, sample_rate: float, world_size: int
+) -> list[int]:
+    """This rank's share of one draw, ascending. Item `i` belongs to rank `i % world_size`.
+
+    The gaps between drawn items are geometric, so the cost follows the draw and not the dataset.
+    """
+    owned = len(range(randomness.rank, dataset_size, world_size))
+    if sample_rate >= 1:
+        return list(range(randomness.rank, dataset_size, world_size))
+    stream = randomness.stream("sampling", step)
+    drawn, last = [], -1
+    while last < owned:
+        uniform = (stream.integers(int((owned - last) * sample_rate) + 32) + 0.5) * 2.0**-64
+        skipped = np.minimum(np.log(uniform) / math.log1p(-sample_rate), owned).astype(np.int64)
+        positions = last + np.cumsum(skipped + 1)
+        drawn.append(positions[positions < owned])
+        last = int(positions[-1])
+    return (np.concatenate(drawn) * world_size + randomness.rank).tolist()

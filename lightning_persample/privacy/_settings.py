@@ -1,0 +1,108 @@
+"""What the user chooses about privacy, checked once."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+CLIPPING_MODES = ("flat", "per_layer", "automatic", "adaptive")
+STATISTICS_MODES = ("private", "exact", "off")
+
+
+def check_number(name: str, value: Any, allowed: Callable[[float], bool], expected: str) -> float:
+    """`value` as a plain float, or a `ValueError` unless it is a finite number that is `allowed`."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value) or not allowed(float(value)):
+        raise ValueError(f"{name} must be {expected}, got {value!r}.")
+    return float(value)
+
+
+def check_positive(name: str, value: Any) -> float:
+    return check_number(name, value, lambda x: x > 0, "a finite number above 0")
+
+
+def check_fraction(name: str, value: Any) -> float:
+    return check_number(name, value, lambda x: 0 < x < 1, "a number strictly between 0 and 1")
+
+
+def check_non_negative(name: str, value: Any) -> float:
+    return check_number(name, value, lambda x: x >= 0, "a finite number, 0 or more")
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    return int(check_number(name, value, lambda x: x >= least and x.is_integer(), f"a whole number, {least} or more"))
+
+
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
+    """The member of `choices` that equals `value`, or a `ValueError`."""
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
+    return choices[choices.index(value)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrivacySettings:
+    """The arguments of `DifferentialPrivacy` that the guarantee depends on, in plain types."""
+
+    delta: float
+    max_grad_norm: float
+    target_epsilon: float | None = None
+    noise_multiplier: float | None = None
+    clipping: str = "flat"
+    clipping_quantile: float = 0.5
+    expected_batch_size: float | None = None
+    total_steps: int | None = None
+    statistics: str = "private"
+    secure_noise: bool = False
+    seed: int | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if (self.target_epsilon is None) == (self.noise_multiplier is None):
+            raise ValueError(
+                "Give exactly one of target_epsilon and noise_multiplier, got "
+                f"target_epsilon={self.target_epsilon!r} and noise_multiplier={self.noise_multiplier!r}."
+            )
+        self._normalize("delta", check_fraction)
+        self._normalize("max_grad_norm", check_positive)
+        self._normalize("clipping", check_choice, CLIPPING_MODES)
+        self._normalize("clipping_quantile", check_fraction)
+        self._normalize("statistics", check_choice, STATISTICS_MODES)
+        self._normalize("secure_noise", check_choice, (False, True))
+        optional = {
+            "target_epsilon": check_positive,
+            "noise_multiplier": check_non_negative,
+            "expected_batch_size": check_positive,
+            "total_steps": check_count,
+            "seed": _check_seed,
+        }
+        for name, check in optional.items():
+            if getattr(self, name) is not None:
+                self._normalize(name, check)
+        if self.seed is not None:
+            warnings.warn(
+                "seed= makes the draws and the noise repeatable, so the privacy guarantee lasts only while the seed is "
+                "secret and too long to guess. Leave it out when the model will be released.",
+                stacklevel=4,
+            )
+
+    def _normalize(self, name: str, check: Callable[..., Any], *arguments: Any) -> None:
+        # A NumPy scalar that reached a checkpoint would stop it loading with weights_only=True.
+        object.__setattr__(self, name, check(name, getattr(self, name), *arguments))
+
+    @property
+    def noisy_counts(self) -> bool:
+        """Whether each step releases the noisy histogram of norms, which adaptive clipping always needs."""
+        return self.statistics == "private" or self.clipping == "adaptive"
+
+    def public(self) -> dict[str, Any]:
+        """The settings that may be logged: `seeded` stands in for the seed."""
+        values = asdict(self)
+        values["seeded"] = values.pop("seed") is not None
+        return values
+
+
+def _check_seed(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise ValueError(f"{name} must be an integer, got {value!r}.")
+    return int(value)
