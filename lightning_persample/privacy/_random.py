@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-_KEY_BYTES = 32
+_KEY_BYTES = 16
 _BLOCK_BYTES = 16
 _TWISTER_WORDS = 624
 # Where the Mersenne Twister's words begin in torch.get_rng_state(), in units of 64 bits.
@@ -47,7 +47,7 @@ class Randomness:
         """Keyed by the operating system at each call or, with a seed, by the seed, rank, purpose and step."""
         if self.seed is None:
             return Stream(os.urandom(_KEY_BYTES))
-        return Stream(hashlib.sha256(f"{self.seed}/{self.rank}/{step}/{purpose}".encode()).digest())
+        return Stream(hashlib.sha256(f"{self.seed}/{self.rank}/{step}/{purpose}".encode()).digest()[:_KEY_BYTES])
 
     def scramble_generators(self, purpose: str, step: int, device: torch.device | None = None) -> None:
         """Set the whole state of the torch, NumPy and `random` generators, and of `device`'s.
