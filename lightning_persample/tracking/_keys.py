@@ -38,7 +38,7 @@ class Histogram:
 class NormStatistics:
     """The distribution of per-sample gradient norms over a step or a window of steps.
 
-    `edges` are norms, one more than `counts`; the first may be 0 and the last infinite. Noisy counts may be negative.
+    `edges` are norms, one more than `counts`; the first may be 0 and the last infinite. `counts` may be shares.
     """
 
     edges: Sequence[float]

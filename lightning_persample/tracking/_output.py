@@ -48,11 +48,11 @@ def log_table(trainer: Trainer, key: str, columns: Sequence[str], rows: Sequence
 def _for_wandb(histogram: Histogram) -> Any:
     import wandb
 
-    return wandb.Histogram(np_histogram=(np.maximum(histogram.counts, 0), np.array(histogram.edges)))
+    return wandb.Histogram(np_histogram=(histogram.counts, histogram.edges))
 
 
 def _for_tensorboard(histogram: Histogram) -> dict[str, Any]:
-    counts, edges = np.maximum(histogram.counts, 0), np.array(histogram.edges)
+    counts, edges = np.array(histogram.counts), np.array(histogram.edges)
     centres = (edges[:-1] + edges[1:]) / 2
     return {
         "min": edges[0],

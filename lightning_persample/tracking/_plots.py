@@ -146,7 +146,7 @@ def _norms(axes: Axes, histograms: Series, median: Series, bound: Series) -> Non
     columns = []
     for histogram in histograms.values():
         edges, counts = np.array(histogram["edges"]), np.array(histogram["counts"])
-        columns.append((edges, _without_noise_floor(counts)))
+        columns.append((edges, counts / (counts.sum() or 1)))
     densities = [shares / np.diff(edges) for edges, shares in columns]
     scale = Normalize(0, np.quantile([density.max() for density in densities], 0.9) or 1)
     ends = [step + 1 for step in histograms]
@@ -173,18 +173,6 @@ def _norms(axes: Axes, histograms: Series, median: Series, bound: Series) -> Non
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0.1)
     bar = axes.figure.colorbar(mesh, ax=axes, pad=0.015, aspect=18, extend="max", label="Share of samples per decade")
     bar.outline.set_linewidth(0.6)  # type: ignore[operator]
-
-
-def _without_noise_floor(counts: np.ndarray) -> np.ndarray:
-    """Shares that sum to 1: the nearest non-negative counts with the same total, which leaves exact counts alone.
-
-    Cutting negative counts off would leave half of the noise in every empty bin, and paint the whole panel.
-    """
-    total = counts.sum()
-    if total <= 0:
-        return np.zeros_like(counts)
-    floors = (np.sort(counts)[::-1].cumsum() - total) / np.arange(1, len(counts) + 1)
-    return np.maximum(counts - floors.max(), 0) / total
 
 
 def _over_steps(axes: Axes, series: Series, **settings: Any) -> None:
