@@ -1,0 +1,270 @@
+"""The check: the graph method against the loop, on real samples."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_persample.gradients._backward import Outcome, backward
+from lightning_persample.gradients._diagnosis import Mismatch, Mixing, diagnose
+from lightning_persample.gradients._errors import Unplanned, Unsupported
+from lightning_persample.gradients._objective import Objective
+from lightning_persample.gradients._part import OnePart, Part
+from lightning_persample.gradients._plan import Plan, Reading, Site
+from lightning_persample.gradients._precision import squared_norms
+from lightning_persample.gradients._probe import learn
+from lightning_persample.gradients._ragged import collate
+from lightning_persample.gradients._samples import copied, extents, has_uneven_masks
+from lightning_persample.gradients._still import EXTREME_LEVELS, OTHER_LEVELS, USUAL_LEVEL
+from lightning_persample.gradients._trial import Trial, trial
+
+Padding = frozenset[str]
+
+TOLERANCE = 1e-4  # Relative to each parameter's gradient.
+_ROUNDING = 2e-6  # Relative to the sample's whole gradient: some parameters' gradients are zero but for rounding.
+VISIBLE = 10 * _ROUNDING  # A gradient below this share of the whole could be wrong and still pass.
+
+
+def padding_of(samples: Sequence[Any], batch: Any, *, stacked: bool) -> Padding:
+    """The ways in which a micro-batch is uneven. A check vouches only for those that it saw."""
+    uneven = {"masks": has_uneven_masks(batch), "sizes": not stacked and len(set(map(extents, samples))) > 1}
+    return frozenset(way for way, found in uneven.items() if found)
+
+
+def visible_taps(reading: Reading, taps: list[Site], part: Part, share: float) -> set[int]:
+    """The keys of those taps that reach a parameter with more than this share of some sample's gradient."""
+    if not taps:
+        return set()
+    squared = part.squared_norms
+    flags = (squared > share**2 * squared.sum(1, keepdim=True)).any(0).tolist()
+    names = {name for name, flag in zip(part.names, flags, strict=True) if flag}
+    return {tap.key for tap in taps if reading.parameters_of(tap) & names}
+
+
+@dataclass
+class Evidence:
+    """What good checks have shown so far."""
+
+    features: set[Hashable] = field(default_factory=set)
+    taps: dict[Padding, set[int]] = field(default_factory=dict)
+    samplers: set[int] = field(default_factory=set)  # Taps that were compared while their gradient was not zero.
+    summed: bool | None = None  # Whether a scalar loss is a sum and not a mean.
+    handling: dict[str, tuple[str, str]] = field(default_factory=dict)  # For explain().
+
+    def checked(self, padding: Padding) -> set[int]:
+        return {key for seen, keys in self.taps.items() if padding <= seen for key in keys}
+
+
+@dataclass
+class _Run:
+    """The graph method's result on some samples."""
+
+    reading: Reading
+    outcome: Outcome
+    part: Part
+    finite: bool
+
+
+class Checker:
+    """Builds up a plan, and the evidence that it is right."""
+
+    def __init__(self, by_parameter: bool, shares: bool) -> None:
+        self.plan = Plan()
+        self.evidence = Evidence()
+        self.passed = 0
+        self._by_parameter = by_parameter
+        self._shares = shares
+
+    def check(
+        self,
+        objective: Objective,
+        few: Sequence[Any],
+        *,
+        level: float = USUAL_LEVEL,
+        everyone: Sequence[Any] = (),
+        until: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """Check on a few samples, and go on to other random draws and to `everyone` until what is sought is seen.
+
+        Raises `Unsupported`, with the best explanation, if the graph method is wrong or cannot run.
+        """
+        for samples in (few, everyone) if len(everyone) > len(few) else (few,):
+            if self._check_at(objective, samples, level):
+                for other in EXTREME_LEVELS:
+                    self._check_at(objective, samples, other)
+                for other in OTHER_LEVELS:
+                    if not until():
+                        self._check_at(objective, samples, other)
+            if until():
+                break
+
+    def _check_at(self, objective: Objective, samples: Sequence[Any], level: float) -> bool:
+        """Says whether coins were tossed. Rounding can flip a ReLU or a tie, so a mismatch is confirmed first."""
+        try:
+            return self._compare(objective, samples, level, torch.float32)
+        except Mismatch as mismatch:
+            failure: Unsupported = mismatch
+        except Unsupported as unsupported:
+            raise _explained(objective, samples, level, unsupported) from None
+        try:
+            return self._compare(objective, samples, level, torch.float64)
+        except Unsupported as confirmed:
+            failure = confirmed if isinstance(confirmed, Mismatch) else failure
+        raise _explained(objective, samples, level, failure) from None
+
+    def _compare(self, objective: Objective, samples: Sequence[Any], level: float, dtype: torch.dtype) -> bool:
+        try:
+            with trial(objective, level, dtype) as wide:
+                run = self._agreeing_run(wide, samples)
+            if run is None:
+                return wide.still.coins
+            samples = [samples[position] for position in run.part.positions]
+            with trial(objective, level, None) as native:
+                if wide.was_widened:
+                    # Other kernels, and so other nodes, may run in the precision of training.
+                    run = self._run(native, samples, bool(self.evidence.summed)) or run
+                padding = padding_of(samples, collate(objective.collate_fn, list(map(copied, samples))), stacked=False)
+        except (Unsupported, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise Unsupported(
+                f"the graph method's check failed with {type(error).__name__}: {error}",
+                "Make the step give the same result when it is run again, on any few samples.",
+            ) from error
+        self._record(run, padding)
+        return wide.still.coins
+
+    def _record(self, run: _Run, padding: Padding) -> None:
+        evidence, live = self.evidence, run.outcome.live
+        evidence.features |= run.reading.features
+        evidence.taps.setdefault(padding, set()).update(visible_taps(run.reading, live, run.part, VISIBLE))
+        evidence.samplers.update(tap.key for tap in live)
+        evidence.handling |= run.outcome.handling()
+        self.passed += 1
+
+    def _agreeing_run(self, trial: Trial, samples: Sequence[Any]) -> _Run | None:
+        """The graph method's result, once it has matched; `None` if these samples can show nothing."""
+        shares = self._shares and bool(trial.survey.batch_norms)
+        known = self.evidence.summed
+        if known is None and shares:
+            single, double = (trial.forward([*samples] * copies).loss for copies in (1, 2))
+            known = single is not None and double is not None and bool(double.sum() / single.sum() > 1.5)
+        positions = list(range(len(samples)))
+        mismatches = []
+        for summed in (False, True) if known is None else (known,):
+            run = self._run(trial, [samples[i] for i in positions], summed)
+            if run is not None and not run.finite:
+                # One bad sample can spoil the rest, so compare without those that are bad on their own.
+                positions = [
+                    i for i in positions if all(g.isfinite().all() for g in trial.gradient([samples[i]]).values())
+                ]
+                run = self._run(trial, [samples[i] for i in positions], summed) if len(positions) > 1 else None
+            if run is None:
+                return None
+            run.part.positions = positions
+            mismatch = _first_mismatch(trial, run, samples, shares, summed)
+            if mismatch is None:
+                if not run.reading.loss.ndim and bool(run.part.squared_norms.any()):
+                    self.evidence.summed = summed
+                return run
+            mismatches.append(mismatch)
+            if run.reading.loss.ndim:
+                break
+            del run
+        raise min(mismatches, key=lambda mismatch: mismatch[0])[1]
+
+    def _run(self, trial: Trial, samples: Sequence[Any], summed: bool) -> _Run | None:
+        """The graph method on these samples, probing with more of them while the plan falls short."""
+        shares = self._shares and bool(trial.survey.batch_norms)
+        pairs = [(samples[i - 1], samples[i]) for i in reversed(range(len(samples)))]
+        while True:
+            if self.plan.keys:
+                forward = trial.forward(samples)
+                if forward.loss is None:
+                    return None
+                try:
+                    reading = self.plan.read(forward)
+                except Unplanned:
+                    if not pairs:
+                        raise Unsupported(
+                            "the graph changes with the batch in a way that probes of two and three samples do not show",
+                            "Keep the model's control flow independent of the batch size.",
+                        ) from None
+                else:
+                    outcome = backward(reading, summed=summed, watched=range(len(self.plan.keys)), shares=shares)
+                    guessed = any(layout and not layout.settled for tap in outcome.live for layout in tap.layouts)
+                    if not (guessed and pairs):
+                        part = Part(list(range(len(samples))), forward.parameters, outcome.forms)
+                        return _Run(reading, outcome, part, part.measure(self._by_parameter) and not outcome.mixed)
+                    del reading, outcome
+                del forward
+            if not pairs:
+                return None
+            a, b = pairs.pop()
+            learn(self.plan, trial.forward([a, b]), trial.forward([a, b, b]))
+
+
+def _references(
+    trial: Trial, run: _Run, samples: Sequence[Any], shares: bool, summed: bool
+) -> Iterator[tuple[slice, float, dict[str, Tensor]]]:
+    """Ordinary gradients, each with the rows of the run, and their weight, that should add up to it."""
+    positions = run.part.positions
+    if shares:
+        weight = 1.0 if summed or run.reading.loss.ndim else 1 / len(positions)
+        yield slice(None), weight, trial.gradient([samples[i] for i in positions])
+    else:
+        for row, position in enumerate(positions):
+            yield slice(row, row + 1), 1.0, trial.gradient([samples[position]])
+
+
+def _first_mismatch(
+    trial: Trial, run: _Run, samples: Sequence[Any], shares: bool, summed: bool
+) -> tuple[int, Mismatch] | None:
+    """How many parameters differ, and the worst. It tests what training uses: the norms and the weighted sums."""
+    part, parameters = run.part, run.reading.forward.parameters
+    if run.outcome.mixed:
+        return 0, Mismatch("some rows of the graph belong to several samples", "Keep the samples apart.")
+    for rows, weight, gradients in _references(trial, run, samples, shares, summed):
+        expected = OnePart(0, parameters, gradients).squared_norms[0].sqrt()
+        if not bool(expected.isfinite().all()):
+            continue
+        errors = []
+        for name, parameter in parameters.items():
+            residual = gradients.pop(name, None)
+            if name in part.forms:
+                residual = torch.zeros_like(parameter) if residual is None else residual
+                residual = residual.clone(memory_format=torch.contiguous_format)
+                form = part.forms[name].select(rows)
+                with torch.no_grad():
+                    form.add_to(residual, residual.new_full((len(form),), -weight))
+            errors.append(expected.new_zeros(()) if residual is None else squared_norms(residual[None])[0].sqrt())
+        error = torch.stack(errors)
+        excess = error / (TOLERANCE * expected + _ROUNDING * expected.norm()).clamp_(min=torch.finfo(error.dtype).tiny)
+        if not shares:
+            off = (part.squared_norms[rows][0].sum().sqrt() - expected.norm()).abs()
+            excess = excess if off <= 10 * TOLERANCE * expected.norm() else excess.clamp(min=2)
+        wrong = ~(excess <= 1)
+        if bool(wrong.any()):
+            name = part.names[int(excess.nan_to_num(torch.inf).argmax())]
+            how = "; ".join(run.outcome.notes.get(name, ["it is not in the graph"]))
+            remedy = "Correct or remove that grad sampler." if "grad sampler" in how else "Please report this model."
+            return int(wrong.sum()), Mismatch(f"the gradient of '{name}' differs from the loop's ({how})", remedy)
+    return None
+
+
+def _explained(objective: Objective, samples: Sequence[Any], level: float, failure: Unsupported) -> Unsupported:
+    """The cause behind a failure. Mixing on either side of a coin outranks any other."""
+    found = []
+    for each in dict.fromkeys((level, *EXTREME_LEVELS)):
+        for dtype, tolerance in (torch.float64, TOLERANCE), (torch.float32, 100 * TOLERANCE):
+            try:
+                with trial(objective, each, dtype) as current:
+                    found.append(diagnose(current, samples, failure, tolerance))
+                break
+            except Exception:  # Not every operation runs in float64, and the loop will show an error of the model's.
+                continue
+        if not found or isinstance(found[-1], Mixing) or not current.still.coins:
+            break
+    return next((cause for cause in found if isinstance(cause, Mixing)), found[0] if found else failure)

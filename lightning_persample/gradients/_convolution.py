@@ -1,0 +1,85 @@
+"""The form of a convolution's weight gradient."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_persample.gradients._forms import Dense, Factored, Form, factoring_pays
+from lightning_persample.gradients._precision import wide
+
+_PATCH_ELEMENTS = 2**20  # Patches are cut for a few samples at a time, so that they stay in the cache.
+
+
+@dataclass
+class Patches(Form):
+    """Output gradients `[B, N, O, *out]` times patches of `inputs` `[B, N, I, *in]`, for `N` images a sample.
+
+    It keeps the inputs and not their patches, which are larger by the size of the kernel.
+    """
+
+    grads: Tensor
+    inputs: Tensor
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    label = "factored"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.grads.shape[2], self.inputs.shape[2] // self.groups, *self.kernel
+
+    def __len__(self) -> int:
+        return self.grads.shape[0]
+
+    def select(self, samples: slice) -> "Patches":
+        return replace(self, grads=self.grads[samples], inputs=self.inputs[samples])
+
+    def compact(self) -> Form:
+        outputs, *patch = self.shape
+        rows = self.grads[0].numel() // outputs
+        return self if factoring_pays(rows, outputs // self.groups, torch.Size(patch).numel()) else Dense(self.dense())
+
+    def dense(self) -> Tensor:
+        grads = wide(self.grads)
+        result = grads.new_empty(len(self), *self.shape)
+        for samples in self._pieces():
+            factored = self.select(samples)._factored()
+            torch.matmul(factored.left.mT, factored.right, out=result[samples].view(-1, *factored.shape))
+        return result
+
+    def norms(self) -> tuple[Tensor, Tensor | None]:
+        each = [self.select(samples)._factored().norms() for samples in self._pieces()]
+        squared = torch.cat([own for own, _ in each])
+        return squared, torch.cat([own if terms is None else terms for own, terms in each])
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        grads = self.grads * weights.view(-1, *[1] * (self.grads.ndim - 1))
+        total.add_(self._weight_gradient(grads.flatten(0, 1), self.inputs.flatten(0, 1).to(grads.dtype), self.groups))
+
+    def _weight_gradient(self, grads: Tensor, inputs: Tensor, groups: int) -> Tensor:
+        weight = grads.new_empty(grads.shape[1], *self.shape[1:])
+        geometry = (self.stride, self.padding, self.dilation, False, [0] * len(self.kernel), groups)
+        return torch.ops.aten.convolution_backward(grads, inputs, weight, None, *geometry, (False, True, False))[1]
+
+    def _pieces(self) -> list[slice]:
+        each = self.grads[0].numel() // self.shape[0] * self.groups * torch.Size(self.shape[1:]).numel()
+        step = max(1, _PATCH_ELEMENTS * (1 if self.grads.is_cpu else 64) // max(1, each))
+        return [slice(start, start + step) for start in range(0, len(self), step)]
+
+    def _factored(self) -> Factored:
+        axes = len(self.kernel)
+        patches = wide(self.inputs)
+        if any(self.padding):
+            patches = F.pad(patches, [side for width in reversed(self.padding) for side in (width, width)])
+        for axis, (kernel, stride, dilation) in enumerate(zip(self.kernel, self.stride, self.dilation, strict=True)):
+            patches = patches.unfold(3 + axis, dilation * (kernel - 1) + 1, stride)[..., ::dilation]
+            patches = patches.narrow(3 + axis, 0, self.grads.shape[3 + axis])
+        # [B, N, I, *out, *kernel] to [B, G, I / G * kernel, N * out], with the long axis last for a quick copy.
+        order = (0, 2, *range(3 + axes, 3 + 2 * axes), 1, *range(3, 3 + axes))
+        patches = patches.permute(order).reshape(len(self), self.groups, torch.Size(self.shape[1:]).numel(), -1)
+        grads = wide(self.grads).transpose(1, 2).reshape(len(self), self.groups, -1, patches.shape[3])
+        return Factored(grads.mT, patches.mT)

@@ -1,0 +1,100 @@
+"""Why a batch does not hold its samples' own gradients: harmless weighting or padding, or samples that mix."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_persample.gradients._errors import Unsupported
+from lightning_persample.gradients._samples import extents, variant
+from lightning_persample.gradients._trial import Trial
+
+_SKETCH = 1021  # A prime, so that it does not line up with any layer's width.
+
+
+class Mixing(Unsupported):
+    """The samples affect each other."""
+
+
+def _sketch(trial: Trial, samples: Sequence[Any]) -> Tensor:
+    """A batch's gradient, folded to a bounded length. Folding is linear, so sums and weights survive it."""
+    gradients, pieces = trial.gradient(samples), []
+    for name, parameter in trial.objective.trainable().items():
+        flat = gradients.pop(name, torch.zeros_like(parameter[..., :0] if parameter.ndim else parameter)).flatten()
+        width = max(1, min(_SKETCH, parameter.numel()))
+        pieces.append(F.pad(flat, (0, -len(flat) % width)).view(-1, width).sum(0).cpu().double())
+    return torch.cat(pieces)
+
+
+def diagnose(trial: Trial, samples: Sequence[Any], failure: Unsupported, tolerance: float) -> Unsupported:
+    """The best explanation of a failure, from ordinary gradients alone."""
+    whole = _sketch(trial, samples)
+
+    def negligible(difference: Tensor) -> bool:
+        return not bool(difference.norm() > tolerance * whole.norm())
+
+    if not negligible(whole - _sketch(trial, samples)):
+        return Unsupported(
+            "the same batch gives different gradients each time, so the graph method cannot be checked",
+            "Draw random numbers from torch, or from the global generators of NumPy or random.",
+        )
+    own = torch.stack([_sketch(trial, [sample]) for sample in samples], 1)
+    if not bool(own.isfinite().all() & whole.isfinite().all()) or any(
+        negligible(whole - plain) for plain in (own.sum(1), own.mean(1))
+    ):
+        return failure
+    weights = torch.linalg.lstsq(own, whole[:, None], driver="gelsd").solution[:, 0]
+    if negligible(whole - own @ weights):
+        if not isinstance(failure, Mismatch):
+            return failure
+        return Unsupported(
+            "the loss is not the mean or the sum of the samples' own losses, as when it divides by the batch's "
+            f"count of tokens, or else {failure.cause}",
+            "Return one loss a sample, of shape [B].",
+        )
+    ragged = len(set(map(extents, samples))) > 1
+    interaction = _interaction(trial, samples, whole)
+    if not (ragged if interaction is None else negligible(interaction)):
+        norms = trial.survey.batch_norms
+        return Mixing(
+            "the samples of a batch affect each other, "
+            + (
+                f"through BatchNorm at '{norms[0]}'"
+                if norms
+                else "as with mixup, in-batch negatives or batch statistics"
+            ),
+            "Use replace_batch_norm(model)." if norms else "Compute each sample's loss from that sample alone.",
+        )
+    if ragged:
+        return Unsupported(
+            "padding changes a sample's gradient, as when pooling or a recurrent layer sees it",
+            "Mask the padding out, and return one loss a sample, of shape [B].",
+        )
+    return Unsupported(
+        "a sample's gradient depends on the batch's size or on its place in it, as when the loss adds a mean to a "
+        "sum or NumPy draws large random arrays",
+        "Return one loss a sample, of shape [B], and draw random numbers from torch.",
+    )
+
+
+class Mismatch(Unsupported):
+    """The graph method ran, and its numbers differ from the loop's."""
+
+
+def _interaction(trial: Trial, samples: Sequence[Any], whole: Tensor) -> Tensor | None:
+    """How much the effect of changing half of the samples depends on the other half, if that can be told.
+
+    Variants keep shapes and masks, so padding and counts of tokens drop out, and only mixed content is left.
+    """
+    half = len(samples) // 2
+    changed = [variant(sample) for sample in samples]
+    try:
+        first, second, both = (
+            _sketch(trial, batch)
+            for batch in ([*changed[:half], *samples[half:]], [*samples[:half], *changed[half:]], changed)
+        )
+    except (RuntimeError, ValueError, IndexError):  # A variant is not valid for every model.
+        return None
+    return None if torch.equal(first, whole) or torch.equal(second, whole) else whole + both - first - second

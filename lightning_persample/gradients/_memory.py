@@ -1,0 +1,23 @@
+"""Refusing a result that cannot fit, before it is begun."""
+
+import psutil
+import torch
+from torch import nn
+
+from lightning_persample.gradients._precision import wide_dtype
+
+
+def require_room(parameters: dict[str, nn.Parameter], count: int, purpose: str) -> None:
+    """Raise `MemoryError` unless `count` gradients of all these parameters fit on their device."""
+    needed = count * sum(p.numel() * wide_dtype(p.dtype).itemsize for p in parameters.values())
+    device = next(iter(parameters.values())).device
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + cached
+    else:
+        free = psutil.virtual_memory().available
+    if needed > free:
+        raise MemoryError(
+            f"{purpose} would take {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB is free on {device}. "
+            "Pass fewer samples at a time. On the graph method, norms(), gram() and weighted_sum() need far less."
+        )

@@ -1,0 +1,50 @@
+"""What is differentiated: a model, a collate function and a loss."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A sample's gradient is that of `loss(collate_fn([sample]), 1, ...)`.
+
+    `loss(batch, sample_count, counted)` returns a scalar, one loss a sample, or `None` for zero. Each sample is in
+    exactly one counted call. The other calls serve checks, and whatever they log should be dropped.
+    """
+
+    model: nn.Module
+    collate_fn: Callable[[list[Any]], Any]
+    loss: Callable[[Any, int, bool], Tensor | None]
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        """The parameters that require a gradient now, by name."""
+        found = {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+        if not found:
+            raise ValueError(
+                f"{type(self.model).__name__} has no trainable parameter. Call requires_grad_() on those to train."
+            )
+        return found
+
+    def evaluate(self, batch: Any, count: int, counted: bool) -> Tensor | None:
+        """The loss of a collated batch, of shape `[]` or `[count]`."""
+        loss = self.loss(batch, count, counted)
+        if loss is None:
+            return None
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"The loss must be a tensor, found {type(loss).__name__}. Return the loss tensor itself.")
+        if not loss.requires_grad:
+            raise ValueError(
+                "The loss is detached from the model's parameters. Compute it from the model's output, "
+                "without .detach(), .item(), torch.tensor(...) or torch.no_grad()."
+            )
+        if loss.numel() == 1:
+            return loss.reshape(()) if loss.ndim else loss
+        if loss.numel() == len(loss) == count:
+            return loss.reshape(count)
+        raise ValueError(
+            f"The loss has shape {list(loss.shape)} for a batch of {count}. "
+            f"Return a scalar, or one loss a sample, of shape [{count}]."
+        )

@@ -1,0 +1,118 @@
+"""Keeping arithmetic at full precision: ours always, and the model's during a check."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_HALVES = (torch.float16, torch.bfloat16)
+_RUN = 4096
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """The tensor in float32 or wider."""
+    return tensor.float() if tensor.dtype in _HALVES else tensor
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in _HALVES else dtype
+
+
+def squared_norms(rows: Tensor) -> Tensor:
+    """`[B, ...]` to `[B]`. Summed in short runs, as one long float32 sum stops growing and so understates."""
+    rows = wide(rows).reshape(len(rows), -1)
+    whole = rows.shape[1] // _RUN * _RUN
+    if whole < 4 * _RUN:
+        return torch.linalg.vector_norm(rows, dim=1).square_()
+    total = torch.linalg.vector_norm(rows[:, :whole].unflatten(1, (-1, _RUN)), dim=2).square_().sum(1)
+    return total if whole == rows.shape[1] else total + squared_norms(rows[:, whole:])
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Make float32 products use all of float32."""
+    backends: Any = torch.backends
+    with ExitStack() as stack:
+        if hasattr(backends.cudnn, "conv"):  # From torch 2.9, each kind of operation has its own switch.
+            switches = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
+            for switch in switches:
+                if switch.fp32_precision not in ("ieee", "none"):
+                    stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+            before = None
+            with suppress(RuntimeError):  # Raised where the user set the newer switches.
+                before = torch.get_float32_matmul_precision()
+            for switch in switches:
+                if switch.fp32_precision not in ("ieee", "none"):
+                    switch.fp32_precision = "ieee"
+        else:
+            before = torch.get_float32_matmul_precision()
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        if before not in (None, "highest"):
+            stack.callback(torch.set_float32_matmul_precision, before)
+            torch.set_float32_matmul_precision("highest")
+        yield
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """No autocast, no TF32 and no graph."""
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), without_tf32():
+        yield
+
+
+class Widened(TorchDispatchMode):
+    """Runs every operation in at least `dtype`.
+
+    It works below autograd and autocast, so the graph keeps the casts that it has in training.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+        self.narrow = (*_HALVES, torch.float32) if dtype == torch.float64 else _HALVES
+        self.changed = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view:
+            return func(*args, **kwargs)
+        if kwargs.get("dtype") in _HALVES:
+            kwargs = {**kwargs, "dtype": torch.float32}
+            self.changed = True
+        if "half_to_float" in (argument.name for argument in func._schema.arguments[2:3]):
+            args = (*args[:2], False)
+        if not func._schema.is_mutable:
+            if func is not torch.ops.aten._to_copy.default:
+                args = self._cast(args, self.dtype, self.narrow)
+                kwargs = dict(zip(kwargs, self._cast(tuple(kwargs.values()), self.dtype, self.narrow), strict=True))
+        elif isinstance(target := kwargs.get("out", args[0]), Tensor) and target.is_floating_point():
+            # What is changed in place keeps its type, so the other operands take that.
+            args = self._cast(args, target.dtype, tuple({*self.narrow, self.dtype} - {target.dtype}))
+        return func(*args, **kwargs)
+
+    def _cast(self, value: Any, dtype: torch.dtype, others: tuple[torch.dtype, ...]) -> Any:
+        if isinstance(value, Tensor) and value.dtype in others:
+            self.changed = True
+            return value.to(dtype)
+        if isinstance(value, (tuple, list)):
+            return [self._cast(item, dtype, others) for item in value]
+        return value
+
+
+@contextmanager
+def float32_parameters(model: nn.Module) -> Iterator[None]:
+    """Stand float32 copies in for trainable half-precision parameters, whose gradients autograd would round."""
+    copies: dict[int, nn.Parameter] = {}
+    with ExitStack() as stack:
+        for module in model.modules():
+            for name, parameter in module._parameters.items():
+                if parameter is not None and parameter.requires_grad and parameter.dtype in _HALVES:
+                    if id(parameter) not in copies:
+                        copies[id(parameter)] = nn.Parameter(parameter.detach().float())
+                    stack.callback(module._parameters.__setitem__, name, parameter)
+                    module._parameters[name] = copies[id(parameter)]
+        yield

@@ -1,0 +1,65 @@
+"""Reading what autograd nodes saved, also inside checkpointed blocks."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from lightning_persample.gradients._plan import Site
+from lightning_persample.gradients._walk import Node
+
+
+@cache
+def _tensor_names(node_type: type) -> tuple[str, ...]:
+    return tuple(name.removeprefix("_raw_saved_") for name in dir(node_type) if name.startswith("_raw_saved_"))
+
+
+def _unpacker(node: Node, name: str) -> Any:
+    raw = getattr(node, "_raw_saved_" + name)
+    return getattr(raw[0] if isinstance(raw, tuple) and raw else raw, "unpack_hook", None)
+
+
+class SavedValues:
+    """Reads saved values for the rules, during a backward pass or after it.
+
+    A checkpointed block is recomputed once for each backward pass that reads from it, and hands each tensor over
+    only once a pass. So what all its taps saved is read together, in a small pass of its own.
+    """
+
+    def __init__(self, taps: list[Site]) -> None:
+        self._taps = taps
+        self._blocks: dict[Any, list[tuple[Node, str]]] | None = None
+        self._read: dict[Node, dict[str, Any]] = {}
+
+    def get(self, node: Node, name: str) -> Any:
+        """`node._saved_<name>`, or `None` if the node has no such value."""
+        unpacker = _unpacker(node, name) if name in _tensor_names(type(node)) else None
+        if unpacker is not None and unpacker in self._by_block():
+            self._read_block(self._by_block().pop(unpacker))
+        if name in self._read.get(node, ()):
+            return self._read[node][name]
+        return getattr(node, "_saved_" + name, None)
+
+    def release(self, node: Node) -> None:
+        self._read.pop(node, None)
+
+    def _by_block(self) -> dict[Any, list[tuple[Node, str]]]:
+        if self._blocks is None:
+            self._blocks = {}
+            for node in dict.fromkeys(tap.node for tap in self._taps):
+                for name in _tensor_names(type(node)):
+                    try:
+                        self._blocks.setdefault(_unpacker(node, name), []).append((node, name))
+                    except RuntimeError:  # Backward has been through this node and freed it.
+                        break
+        return self._blocks
+
+    def _read_block(self, wanted: list[tuple[Node, str]]) -> None:
+        def read(_: Any) -> None:
+            for node, name in wanted:
+                if _unpacker(node, name) is not None:
+                    self._read.setdefault(node, {})[name] = getattr(node, "_saved_" + name)
+
+        trigger = torch.zeros((), requires_grad=True)
+        trigger.register_hook(read)
+        trigger.backward()

@@ -1,0 +1,148 @@
+"""Holding random operations still, so that a batch and its samples alone see the same draws.
+
+Every draw becomes the same quantile, the *level*, of its distribution. A check that meets coins runs at several
+levels, so that both sides of each are seen, and a permutation always moves every item. So mixing is not hidden.
+"""
+
+import math
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+USUAL_LEVEL = 0.55  # Keeps what hand-written dropout and stochastic depth would usually keep.
+EXTREME_LEVELS = (0.01, 0.99)
+OTHER_LEVELS = (0.15, 0.3, 0.45, 0.7, 0.85)
+
+_WORDS = 624  # The length of a Mersenne Twister's state.
+_FEW_DRAWS = 64
+
+Arguments = dict[str, Any]
+
+
+def _uniform(out: Tensor, given: Arguments, level: float) -> None:
+    low, high = given.get("from", 0.0), given.get("to", 1.0)
+    out.fill_(low + (high - low) * level)
+    if out.ndim == 1 and len(out) <= _FEW_DRAWS:
+        # A fall at the level of rounding, so that sorting these draws reverses and does not keep the order.
+        out.sub_(torch.arange(len(out), device=out.device), alpha=torch.finfo(out.dtype).eps)
+
+
+def _normal(out: Tensor, given: Arguments, level: float) -> None:
+    out.fill_(level).mul_(given.get("std", 1.0)).add_(given.get("mean", 0.0))
+
+
+def _bernoulli(out: Tensor, given: Arguments, level: float) -> None:
+    # Dropout keeps everything at every level, or no gradient would be left to compare.
+    chance = given.get("p", given["self"])
+    out.copy_(torch.as_tensor(chance) > (0.5 if level > USUAL_LEVEL else 0.0))
+
+
+def _integer(out: Tensor, given: Arguments, level: float) -> None:
+    low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to"))
+    out.fill_(0 if high is None else low + torch.as_tensor((high - low) * level).long())
+
+
+def _choice(out: Tensor, given: Arguments, level: float) -> None:
+    likeliest = given["self"].argsort(dim=-1, descending=True, stable=True)
+    out.copy_(likeliest[..., :1] if given["replacement"] else likeliest[..., : out.shape[-1]].roll(1, -1))
+
+
+def _dropout(out: tuple[Tensor, Tensor], given: Arguments, level: float) -> None:
+    if given["train"] is not False and given["p"] < 1:
+        out[0].copy_(given["input"] / (1 - given["p"]))
+        out[1].fill_(True)
+
+
+def _leaky(out: Tensor, given: Arguments, level: float) -> None:
+    slope = (given["lower"] + given["upper"]) / 2
+    out.div_(given["noise"])
+    given["noise"].masked_fill_(out <= 0, slope)
+    out.mul_(given["noise"])
+
+
+_HELD: dict[str, Callable[[Any, Arguments, float], object]] = {
+    **dict.fromkeys(("rand", "rand_like", "uniform"), _uniform),
+    **dict.fromkeys(("randn", "randn_like", "normal"), _normal),
+    **dict.fromkeys(("randint", "randint_like", "random"), _integer),
+    **dict.fromkeys(("cauchy", "log_normal", "geometric"), lambda out, given, level: out.fill_(1)),
+    "bernoulli": _bernoulli,
+    "multinomial": _choice,
+    "native_dropout": _dropout,
+    "rrelu_with_noise": _leaky,
+    "randperm": lambda out, given, level: out.copy_(torch.arange(len(out)).roll(1)),
+    "exponential": lambda out, given, level: out.fill_(-math.log1p(-level) / given["lambd"]),
+    "poisson": lambda out, given, level: out.copy_(given["self"].round()),
+    "binomial": lambda out, given, level: out.copy_((given["count"] * given["prob"]).round()),
+    "_standard_gamma": lambda out, given, level: out.copy_(given["self"]),
+    "_sample_dirichlet": lambda out, given, level: out.copy_(given["self"] / given["self"].sum(-1, keepdim=True)),
+}
+
+
+def _untempered(output: int) -> int:
+    """The state word from which a Mersenne Twister emits `output`."""
+    word = output
+    for shift, mask in (-18, 0xFFFFFFFF), (15, 0xEFC60000), (7, 0x9D2C5680), (-11, 0xFFFFFFFF):
+        target = word
+        for _ in range(5):
+            word = target ^ ((word << shift if shift > 0 else word >> -shift) & mask)
+    return word
+
+
+class Still(TorchDispatchMode):
+    """Holds the draws of torch, NumPy and `random` at one level, and undoes in-place changes to parameters.
+
+    It overwrites the global generators, so use it inside a snapshot. `coins` tells whether a draw was seen that
+    could steer the code: one from Python or NumPy, or at most one for each sample.
+    """
+
+    def __init__(self, model: nn.Module, level: float) -> None:
+        super().__init__()
+        self.level = level
+        self.coins = False
+        self._count = 1
+        self._parameters = {p.untyped_storage().data_ptr() for p in model.parameters() if not nn.parameter.is_lazy(p)}
+        self._overwritten: list[tuple[Tensor, Tensor]] = []
+
+    @contextmanager
+    def python_and_numpy(self, count: int) -> Iterator[None]:
+        """Make their next few hundred draws equal the level, for a pass over `count` samples."""
+        self._count = count
+        words = [_untempered(int(self.level * 2**32) & 0xFFFF0000)] * _WORDS  # Zero low bits make a shuffle rotate.
+        random.setstate((3, (*words, 0), None))
+        if isinstance(np.random.get_bit_generator(), np.random.MT19937):
+            np.random.set_state(("MT19937", np.array(words, dtype=np.uint32), 0))
+        yield
+        state: Any = np.random.get_state(legacy=False)
+        self.coins |= random.getstate()[1][-1] != 0 or state["state"].get("pos") != 0
+
+    def undo_changes(self) -> None:
+        overwritten, self._overwritten = self._overwritten, []
+        for tensor, values in reversed(overwritten):
+            tensor.data.copy_(values)
+        self._overwritten.clear()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func._schema.is_mutable and args and isinstance(args[0], Tensor) and args[0].layout == torch.strided:
+            address = args[0].untyped_storage().data_ptr()
+            if address in self._parameters:
+                self._overwritten.append((args[0], args[0].clone()))
+        name = func._opname.rstrip("_")
+        if name not in _HELD and "attention" not in name:
+            return func(*args, **kwargs)
+        schema = func._schema.arguments
+        given = {argument.name: argument.default_value for argument in schema if argument.has_default_value()}
+        given |= {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
+        # The user's own generators must not advance. Fused attention draws its dropout mask inside the kernel.
+        given |= {key: value for key, value in (("generator", None), ("dropout_p", 0.0)) if key in given}
+        out = func(*[given[argument.name] for argument in schema[: len(args)]], **{key: given[key] for key in kwargs})
+        if name in _HELD:
+            _HELD[name](out, given, self.level)
+            self.coins |= isinstance(out, Tensor) and out.numel() <= self._count
+        return out
