@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from lightning_persample.privacy._histogram import BINS
 
 _ALIGNMENT = 64  # elements; matrix kernels are fastest on aligned outputs
+_TAIL = [BINS, BINS, 2]
 
 
 class SumBuffer:
     """One flat tensor for each device and dtype, which for most models means one, so ranks reduce once a step.
 
     `totals` are views in each parameter's shape, float32 or wider, that together fill `gradients`. `noisy_counts` and
-    `exact_counts` `[BINS]` are views too, for bins laid out around the norm `center`.
+    `exact_counts` `[BINS]` are views too, for bins laid out around the norm `center`. So are `flags` `[2]`, by which
+    a rank tells the others that it is on the graph method, and that a check has failed.
     """
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], center: float) -> None:
@@ -30,12 +32,12 @@ class SumBuffer:
         self.totals: dict[str, Tensor] = {}
         for (device, dtype), members in groups.items():
             sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in members.values()]
-            flat = torch.zeros(sum(sizes) + 2 * BINS, device=device, dtype=dtype)
+            flat = torch.zeros(sum(sizes) + sum(_TAIL), device=device, dtype=dtype)
             self.flats.append(flat)
             self.gradients.append(flat[: sum(sizes)])
             for (name, parameter), slot in zip(members.items(), self.gradients[-1].split(sizes), strict=True):
                 self.totals[name] = slot[: parameter.numel()].view(parameter.shape)
-        self.noisy_counts, self.exact_counts = self.flats[0][-2 * BINS :].split(BINS)
+        self.noisy_counts, self.exact_counts, self.flags = self.flats[0][-sum(_TAIL) :].split(_TAIL)
 
     def fits(self, parameters: Mapping[str, nn.Parameter]) -> bool:
         return _layout(parameters) == self._layout

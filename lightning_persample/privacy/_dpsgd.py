@@ -58,7 +58,7 @@ class DPSGD:
         if world_size > 1 and reduce is None:
             raise ValueError(f"world_size={world_size} needs reduce, as each rank adds only a share of the noise.")
         guard = StateGuard(runner, samples)
-        guard.begin_step()
+        guard.begin_fit()
         self._history.begin_fit(runner)
         self._fit = _Fit(runner, guard, Ranks(Randomness(self.settings.seed, rank), world_size, reduce))
 
@@ -77,12 +77,13 @@ class DPSGD:
             fit.sums = SumBuffer(trainable, self._noisy.center)
         fit.ranks.randomness.scramble_generators("model", self.budget.steps, fit.sums.flats[0].device)
         fit.guard.begin_step()
-        return Step(self.budget, self.bound, fit.sums, fit.guard, fit.ranks, lambda step: self._after(step, fit.runner))
+        return Step(self.budget, self.bound, fit.sums, fit.runner, fit.guard, fit.ranks, self._after)
 
-    def _after(self, step: Step, runner: Runner) -> None:
+    def _after(self, step: Step) -> None:
         """Post-processing of a step that has been accounted."""
-        self._history.note_checks(runner)
-        self._history.note_step(runner, self.settings, on_accelerator=not step.sums.flats[0].is_cpu)
+        on_graph, mismatched = step.sums.flags.bool().tolist()
+        self._history.note_checks(step.runner.checks_passed, mismatched)
+        self._history.note_step(self.settings, on_graph=on_graph, on_accelerator=not step.sums.flags.is_cpu)
         size, noise = step.plan.expected_batch_size, step.plan.noise_multiplier
         if self.settings.statistics == "exact":
             self._exact.push(step.sums.exact_counts, size, 0.0, noise)
@@ -96,7 +97,7 @@ class DPSGD:
         """End the fit, after an error too. No gradient is left on the model."""
         fit, self._fit = self._fit, None
         if fit is not None:
-            self._history.note_checks(fit.runner)
+            self._history.note_checks(fit.runner.checks_passed, fit.runner.mismatched)
             fit.runner.objective.model.zero_grad(set_to_none=True)
 
     def statistics(self) -> NormStatistics | None:

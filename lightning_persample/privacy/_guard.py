@@ -14,11 +14,18 @@ from lightning_persample.gradients._runner import Runner
 from lightning_persample.gradients._snapshot import untouched
 from lightning_persample.privacy._errors import refuse
 from lightning_persample.privacy._held import Changes, HeldState, Place, same
+from lightning_persample.privacy._random import Randomness
 
 _FROM_DATA = (
     "is changed by the forward pass in a way that depends on the data, and would reveal it without noise. "
     "Remove the update, make it from public data before the fit, or put the module in eval mode if that stops it."
 )
+_REMEMBERS = (
+    "gives a sample a loss that depends on the samples before it, so one item can move the gradients of many. It keeps "
+    "something between calls of training_step: a queue, a hidden state, a running statistic or a random generator of "
+    "its own. Compute the loss from the batch and the weights alone, and draw from the global generators."
+)
+_ROUNDING = 1e-6
 _TOGGLED = (
     "is frozen or thawed in the middle of a step, after the step's noise was drawn. "
     "Set requires_grad between optimizer steps, as in on_train_epoch_start, and not in training_step."
@@ -70,6 +77,29 @@ class StateGuard:
         self._writes = False
         self._due: Changes | None = None
 
+    def begin_fit(self) -> None:
+        self.begin_step()
+        # Where two runs of one order differ, the arithmetic is not repeatable and a difference shows nothing.
+        first, second = (self._loss_after(item) for item in (self._items[0], self._items[-1]))
+        if abs(first - second) > _ROUNDING * abs(first):
+            again = [self._loss_after(item) for item in (self._items[0], self._items[-1])]
+            refuse([f"{type(self._model).__name__} {_REMEMBERS}"] if again == [first, second] else [])
+
+    def _loss_after(self, earlier: Any) -> float:
+        """The second item's loss just after `earlier` was run, with only parameters and buffers put back between."""
+        device = next((parameter.device for parameter in self._model.parameters()), None)
+        with untouched(self._model):
+            for item in earlier, self._items[-1]:
+                Randomness(seed=0, rank=0).scramble_generators("rehearsal", 0, device)
+                with self.holding():
+                    loss = self._loss([item])
+        return 0.0 if loss is None else float(loss.detach().sum())
+
+    @torch.enable_grad()
+    def _loss(self, samples: list[Any]) -> torch.Tensor | None:
+        objective = self._runner.objective
+        return objective.loss(collate(objective.collate_fn, samples), len(samples), False)
+
     def begin_step(self) -> None:
         refuse(state_problems(self._model))
         self._due = None
@@ -116,13 +146,12 @@ class StateGuard:
         return self._due
 
     def _rehearse(self) -> Changes:
-        objective = self._runner.objective
         # Two copies of the second item, where the model takes batches, show state that counts the samples.
         copies = 1 if self._runner.method == "loop" else 2
         outcomes = []
         for samples in [self._items[0]], [self._items[-1]] * copies:
-            with untouched(self._model), torch.enable_grad(), self.holding() as held:
-                objective.loss(collate(objective.collate_fn, samples), len(samples), False)
+            with untouched(self._model), self.holding() as held:
+                self._loss(samples)
                 written = held.written()
                 changes, toggled = held.undo()
             self._refuse([], toggled)

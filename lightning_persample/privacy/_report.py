@@ -119,28 +119,29 @@ class History:
 
     method: str | None = None
     graph_steps: int = 0
-    steps_since_check: int = 0
     unverified_steps: int = 0
     seeded: bool = False
     exact_statistics: bool = False
     fast_noise: bool = False
+    # When checks run can depend on what was drawn, so these two are never stored.
     _checks_seen: int = field(default=0, repr=False)
+    _steps_since_check: int = field(default=0, repr=False)
 
     def begin_fit(self, runner: Runner) -> None:
         self.method, self._checks_seen = runner.method, 0
-        self.note_checks(runner)
+        self.note_checks(runner.checks_passed, runner.mismatched)
 
-    def note_checks(self, runner: Runner) -> None:
-        if runner.mismatched:
-            self.unverified_steps += self.steps_since_check
-        if runner.mismatched or runner.checks_passed > self._checks_seen:
-            self.steps_since_check = 0
-        self._checks_seen = runner.checks_passed
+    def note_checks(self, checks_passed: int, mismatched: bool) -> None:
+        if mismatched:
+            self.unverified_steps += self._steps_since_check
+        if mismatched or checks_passed > self._checks_seen:
+            self._steps_since_check = 0
+        self._checks_seen = checks_passed
 
-    def note_step(self, runner: Runner, settings: PrivacySettings, on_accelerator: bool) -> None:
-        self.method = runner.method
-        self.graph_steps += runner.method == "graph"
-        self.steps_since_check += runner.method == "graph"
+    def note_step(self, settings: PrivacySettings, *, on_graph: bool, on_accelerator: bool) -> None:
+        self.method = "graph" if on_graph else "loop"
+        self.graph_steps += on_graph
+        self._steps_since_check += on_graph
         self.seeded |= settings.seed is not None
         self.exact_statistics |= settings.statistics == "exact"
         self.fast_noise |= on_accelerator and not settings.secure_noise
@@ -150,7 +151,7 @@ class History:
 
     @classmethod
     def from_state_dict(cls, state: Any) -> "History":
-        counts = ("graph_steps", "steps_since_check", "unverified_steps")
+        counts = ("graph_steps", "unverified_steps")
         flags = ("seeded", "exact_statistics", "fast_noise")
         values: dict[str, Any] = {name: check_count(name, state[name], least=0) for name in counts}
         values |= {name: check_choice(name, state[name], (False, True)) for name in flags}

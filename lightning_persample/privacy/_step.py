@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_persample.gradients._part import Part
+from lightning_persample.gradients._runner import Runner
 from lightning_persample.privacy._budget import Budget
 from lightning_persample.privacy._buffer import SumBuffer
 from lightning_persample.privacy._clipping import clipping_weights
@@ -42,12 +43,13 @@ class Step:
         budget: Budget,
         bound: float,
         sums: SumBuffer,
+        runner: Runner,
         guard: StateGuard,
         ranks: Ranks,
         on_release: Callable[["Step"], None],
     ) -> None:
         self.plan = budget.next_step()
-        self.sums = sums
+        self.sums, self.runner = sums, runner
         self._budget, self._bound, self._guard, self._ranks, self._on_release = budget, bound, guard, ranks, on_release
         self._settings = settings = budget.settings
 
@@ -90,6 +92,7 @@ class Step:
         """Sum over the ranks and account. Returns each trainable parameter's gradient, valid until the next step."""
         self._close()
         self._guard.end_step()
+        self.sums.flags[0], self.sums.flags[1] = self.runner.method == "graph", self.runner.mismatched
         if self._ranks.reduce is not None:
             for flat in self.sums.flats:
                 self._ranks.reduce(flat)
