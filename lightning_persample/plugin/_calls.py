@@ -1,0 +1,172 @@
+"""Calling the user's ``training_step`` on micro-batches, as the engine's objective."""
+
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.memory import recursive_detach
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import Tensor
+
+from lightning_persample.gradients._objective import Objective
+from lightning_persample.gradients._ragged import NOT_COLLATED
+from lightning_persample.plugin import _lightning
+from lightning_persample.plugin._batch import LogicalBatch
+from lightning_persample.plugin._logs import LogBuffer, local_metrics
+from lightning_persample.plugin._outputs import emptied, join
+from lightning_persample.plugin._ranks import on_all_ranks
+from lightning_persample.plugin._shadow import shadow
+
+_COLLECTIVES = ("all_gather", "reduce", "broadcast", "barrier")
+
+
+class StepCalls:
+    """Runs ``training_step`` any number of times within one Lightning batch, and makes that look like one call."""
+
+    def __init__(self, trainer: Trainer, error: type[Exception] = RuntimeError) -> None:
+        self._trainer, self._error = trainer, error
+        self._module = trainer.lightning_module
+        self._takes_index = is_param_in_hook_signature(self._module.training_step, "batch_idx", min_args=2)
+        self.logs = LogBuffer(self._module)
+        self._outputs: list[tuple[Tensor, dict[str, Any], int]] = []
+        self._blank: dict[str, Any] = {}
+        self._transferred: tuple[Any, Any] | None = None
+        self._arrival: tuple[Any, list[Any]] | None = None
+        self._own_transfer = False
+
+    def objective(self, collate_fn: Callable[[list[Any]], Any]) -> Objective:
+        return Objective(self._module, collate_fn, self.loss)
+
+    def loss(self, batch: Any, count: int, counted: bool) -> Tensor | None:
+        """The loss of a collated batch of ``count`` samples. Only counted calls leave logs and outputs."""
+        with self.logs.recording(count if counted else 0):
+            if self._transferred is not None and batch is self._transferred[0]:
+                (_, batch), self._transferred = self._transferred, None
+            else:
+                with shadow(self, _own_transfer=True):
+                    batch = _lightning.to_device(self._trainer, batch)
+            index = [max(_lightning.batches_begun(self._trainer) - 1, 0)] if self._takes_index else []
+            with self._trainer.precision_plugin.train_step_context():
+                output = self._module.training_step(batch, *index)
+        loss, extras = _parse(output)
+        if extras and not self._blank:
+            self._blank = emptied(extras, count)
+        if counted and loss is not None:
+            self._outputs.append((loss.detach(), recursive_detach(extras) if extras else extras, count))
+        return loss
+
+    def adopt(self, logical: LogicalBatch, batch: Any) -> None:
+        """Take over the first micro-batch, which Lightning has transferred already, as ``batch``."""
+        noted, self._arrival = self._arrival, None
+        arrival = noted[1] if noted is not None and noted[0] is batch else None
+        if not logical.micros:
+            return
+        if arrival is not None and arrival != _fingerprint(batch):
+            raise self._error(
+                "on_train_batch_start changed the batch in place, but that hook sees only the first micro-batch. "
+                "Make the change in on_after_batch_transfer or training_step, which see them all."
+            )
+        if arrival is None or _OPAQUE in arrival:
+            logical.micros[0].batch = NOT_COLLATED
+        else:
+            self._transferred = logical.micros[0].batch, batch
+
+    def adopt_whole(self, batch: Any) -> None:
+        """Take over a batch that is not split."""
+        self._transferred = batch, batch
+
+    def watching_arrivals(self, guard: Callable[[], Any] = nullcontext) -> AbstractContextManager[None]:
+        """Note how each training batch looks before the batch hooks get it. Lightning transfers it in ``guard()``."""
+        strategy = self._trainer.strategy
+        to_device = strategy.batch_to_device
+
+        def batch_to_device(*args: Any, **kwargs: Any) -> Any:
+            if self._own_transfer or not self._trainer.training:
+                return to_device(*args, **kwargs)
+            with guard():
+                batch = to_device(*args, **kwargs)
+            self._arrival = batch, _fingerprint(batch)
+            return batch
+
+        return shadow(strategy, batch_to_device=batch_to_device)
+
+    def run(self, work: Callable[[], None]) -> None:
+        """Run ``work``, which makes this batch's calls, and log for them all. If one rank fails, all raise."""
+        several = self._trainer.world_size > 1
+
+        def alone() -> Any:
+            with self.isolated():
+                work()
+            return self.logs.shared() if several else {}
+
+        self._outputs = []
+        try:
+            self.logs.flush(on_all_ranks(self._trainer, alone))
+        finally:
+            self._transferred = None
+
+    def isolated(self) -> AbstractContextManager[None]:
+        """Keep calls from waiting for other ranks, which make a different number of them."""
+        return self._without_collectives() if self._trainer.world_size > 1 else nullcontext()
+
+    @contextmanager
+    def _without_collectives(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(local_metrics(self._module))
+            refusals = {name: partial(self._refuse_collective, name) for name in _COLLECTIVES}
+            stack.enter_context(shadow(self._trainer.strategy, **refusals))
+            yield
+
+    def _refuse_collective(self, name: str, *args: Any, **kwargs: Any) -> None:
+        raise self._error(
+            f"training_step called {name}, but ranks run it different numbers of times, so they would wait for "
+            "each other for ever. Use self.log(..., sync_dist=True), or move the call to on_train_batch_end."
+        )
+
+    def output(self, gradients: Mapping[Any, Tensor]) -> dict[str, Any]:
+        """What Lightning gets for the batch: the samples' mean loss, whose backward pass sets ``p.grad``.
+
+        Gradients that were set any earlier would fall to the ``zero_grad`` that follows ``training_step``.
+        """
+        outputs, self._outputs = self._outputs, []
+        if outputs:
+            losses, extras, counts = zip(*outputs, strict=True)
+            loss, rest = join([loss.mean() for loss in losses], counts), join(extras, counts)
+        else:
+            loss, rest = torch.zeros((), device=self._module.device), self._blank
+        loss = loss.detach().requires_grad_()
+        loss.register_hook(partial(_write, dict(gradients)))
+        return {**(rest if isinstance(rest, dict) else {}), "loss": loss}
+
+
+def _write(gradients: dict[Any, Tensor], _: Tensor) -> None:
+    while gradients:
+        parameter, gradient = gradients.popitem()
+        parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
+
+
+def _parse(output: Any) -> tuple[Tensor | None, dict[str, Any]]:
+    if output is None or isinstance(output, Tensor):
+        return output, {}
+    if isinstance(output, Mapping) and "loss" in output:
+        return output["loss"], {key: value for key, value in output.items() if key != "loss"}
+    found = f"a dict with keys {list(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
+    raise TypeError(f'training_step must return a loss, a dict with a "loss" or None, but returned {found}.')
+
+
+_OPAQUE = object()
+
+
+def _fingerprint(value: Any) -> list[Any]:
+    """Changes if the batch is changed in place, unless it holds ``_OPAQUE``."""
+    if isinstance(value, Tensor):
+        return [id(value), 0 if value.is_inference() else value._version]
+    if isinstance(value, Mapping):
+        return [mark for item in value.items() for mark in _fingerprint(item)]
+    if isinstance(value, (list, tuple)):
+        return [mark for item in value for mark in _fingerprint(item)]
+    return [id(value)] if value is None or isinstance(value, (str, bytes, numbers.Number)) else [_OPAQUE]

@@ -1,0 +1,72 @@
+"""Validation, test and prediction on ragged batches."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.utils.data import default_collate
+from torchmetrics import Metric
+
+from lightning_persample.gradients._ragged import NOT_COLLATED, collate
+from lightning_persample.gradients._samples import shapes
+from lightning_persample.plugin import _lightning
+from lightning_persample.plugin._feed import Intake
+from lightning_persample.plugin._loader import OpenLoader
+from lightning_persample.plugin._logs import LogBuffer, local_metrics
+from lightning_persample.plugin._outputs import join
+from lightning_persample.plugin._shadow import shadow
+
+_HOOKS = {"fit": "validation_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
+
+
+@contextmanager
+def ragged_evaluation(trainer: Trainer, stage: str, max_count: int | None) -> Iterator[None]:
+    """Call the evaluation step of ``stage`` on each run of samples that can be collated, and join the results.
+
+    Samples keep their order. A batch that Lightning could have collated, and that fits ``max_count``, is left whole.
+    """
+    hook = _HOOKS[stage]
+    split = partial(_runs, max_count=max_count)
+    intake = Intake(trainer, stage, hook, lambda _, loader: OpenLoader(loader, split, keep_samples=False))
+    step = partial(_step, trainer, intake, getattr(trainer.strategy, hook))
+    with intake.attached(), shadow(trainer.strategy, **{hook: step}):
+        yield
+
+
+def _step(trainer: Trainer, intake: Intake, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
+    feed, logical = intake.feed, intake.current
+    # Another rank's batch may be split where this one is not, and their collectives must still pair up.
+    if feed is None or logical is None or (len(logical.micros) == 1 and not _syncs_each_call(trainer)):
+        return step(batch, *args)
+    logs, outputs = LogBuffer(trainer.lightning_module), []
+    counts: list[int] = []
+    with local_metrics(trainer.lightning_module) if trainer.world_size > 1 else nullcontext():
+        for micro in logical.drain():
+            if counts:
+                batch = collate(feed.source.collate_fn, micro.samples) if micro.batch is NOT_COLLATED else micro.batch
+                batch = _lightning.to_device(trainer, batch, feed.loader_index)
+            counts.append(len(micro.positions))
+            with logs.recording(counts[-1]):
+                outputs.append(step(batch, *args))
+    logs.flush()
+    return join(outputs, counts, average=not trainer.predicting)
+
+
+def _syncs_each_call(trainer: Trainer) -> bool:
+    modules = trainer.lightning_module.modules() if trainer.world_size > 1 else ()
+    return any(isinstance(module, Metric) and module.dist_sync_on_step for module in modules)
+
+
+def _runs(samples: list[Any], collate_fn: Any, max_count: int | None) -> list[list[int]]:
+    """Consecutive samples: of one shape for the default collate, and of any for the user's own, which pads."""
+    key = shapes if collate_fn is default_collate else _alike
+    runs = [list(run) for _, run in itertools.groupby(range(len(samples)), lambda i: key(samples[i]))]
+    most = max_count or len(samples)
+    return [run[start : start + most] for run in runs for start in range(0, len(run), most)]
+
+
+def _alike(sample: Any) -> None:
+    return None

@@ -1,0 +1,146 @@
+"""Every private name of Lightning that the plugin uses. ``tests/plugin/test_lightning.py`` pins each one."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from subprocess import Popen
+from typing import Any
+
+from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
+from lightning.pytorch import Trainer
+from lightning.pytorch.loops.utilities import _parse_loop_limits
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
+from torchmetrics import Metric
+
+from lightning_persample.plugin._shadow import shadow
+
+generator_states: Callable[[], dict[str, Any]] = _collect_rng_states
+set_generator_states: Callable[[dict[str, Any]], None] = _set_rng_states
+
+
+def require_lightning_trainer(trainer: object) -> None:
+    """Refuse the ``pytorch_lightning`` Trainer, whose classes are copies that fail every type test here."""
+    if not isinstance(trainer, Trainer):
+        raise TypeError(
+            "lightning_persample needs lightning.pytorch.Trainer, not pytorch_lightning's. "
+            "Replace `import pytorch_lightning as pl` with `import lightning.pytorch as pl`, "
+            "for the Trainer, the module and the callbacks alike."
+        )
+
+
+def _loop(trainer: Trainer, stage: str) -> Any:
+    return {
+        "train": trainer.fit_loop,
+        "fit": trainer.fit_loop.epoch_loop.val_loop,
+        "validate": trainer.validate_loop,
+        "test": trainer.test_loop,
+        "predict": trainer.predict_loop,
+    }[stage]
+
+
+def intercept_loaders(
+    trainer: Trainer, stage: str, replace: Callable[[Callable[[], Any]], Any]
+) -> AbstractContextManager[None]:
+    """Give a loop ``replace(request)`` in place of the user's loaders, which ``request()`` returns.
+
+    ``stage`` is ``"train"``, or the Trainer method whose evaluation loop is meant.
+    """
+    loop = _loop(trainer, stage)
+    # An earlier hook may have made the loop load its data already.
+    loop._combined_loader = None
+    request = loop._data_source.dataloader
+    return shadow(loop._data_source, dataloader=lambda: replace(request))
+
+
+def passed_train_loader(trainer: Trainer) -> Any:
+    """The loader that was passed to ``fit``, or None if a hook is to make it."""
+    source = trainer.fit_loop._data_source
+    return None if source.is_module() else source.instance
+
+
+def injects_samplers(trainer: Trainer) -> bool:
+    """Whether Lightning would split a loader over the ranks."""
+    return trainer._accelerator_connector.use_distributed_sampler and trainer.world_size > 1
+
+
+def without_injected_samplers(trainer: Trainer) -> AbstractContextManager[None]:
+    return shadow(trainer._accelerator_connector, use_distributed_sampler=False)
+
+
+def batches_begun(trainer: Trainer) -> int:
+    """How many of this epoch's batches have been fetched, those before a resume included."""
+    return trainer.fit_loop.epoch_loop.batch_progress.current.ready
+
+
+def logging_step(trainer: Trainer) -> int:
+    """The step that Lightning gives its own rows. Under manual optimization it is not ``global_step``."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether the batch in progress will not be followed by an optimizer step."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def max_epochs_was_set(trainer: Trainer) -> bool:
+    """False when ``max_epochs`` is the 1000 that Lightning fills in before any hook runs.
+
+    Only identity tells that constant from a 1000 of the user's own.
+    """
+    return not any(trainer.max_epochs is value for value in _parse_loop_limits.__code__.co_consts if value == 1000)
+
+
+def to_device(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:
+    """Take a collated batch through the precision plugin and the three transfer hooks, as the loops do."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
+
+
+def watch_training_logs(trainer: Trainer, seen: Callable[[str, str], None]) -> AbstractContextManager[None]:
+    """Call ``seen(hook, name)`` before each value that a training hook logs is stored."""
+    results = trainer.fit_loop.epoch_loop._results
+    store = results.log
+
+    def log(hook: str, name: str, *args: Any, **kwargs: Any) -> None:
+        seen(hook, name)
+        store(hook, name, *args, **kwargs)
+
+    return shadow(results, log=log)
+
+
+def forget_step_logs(trainer: Trainer) -> None:
+    """Keep a step without samples from logging the values of the step before it again."""
+    for result in trainer.fit_loop.epoch_loop._results.values():
+        if result.meta.fx == "training_step":
+            result._forward_cache = None
+
+
+def step_value(metric: Metric) -> Any:
+    """What ``self.log`` would show for the step: the result of the metric's last call."""
+    return metric._forward_cache
+
+
+def set_step_value(metric: Metric, value: Any) -> None:
+    metric._forward_cache = value
+
+
+def forget_computed(metric: Metric) -> None:
+    metric._computed = None
+
+
+def start_method(strategy: Strategy) -> str | None:
+    """How this process was started, if a parent waits for its results; else None."""
+    return strategy.launcher._start_method if isinstance(strategy.launcher, _MultiProcessingLauncher) else None
+
+
+def add_to_worker_results(strategy: Strategy, key: str, collect: Callable[[], Any]) -> None:
+    """In a spawned or forked process: send ``collect()`` along with the results of the run."""
+    launcher: Any = strategy.launcher
+    results = launcher.get_extra_results
+    launcher.get_extra_results = lambda trainer: {**results(trainer), key: collect()}
+
+
+def child_processes(strategy: Strategy) -> list[Popen]:
+    """The ranks that this process started by running its script again."""
+    return strategy.launcher.procs if isinstance(strategy.launcher, _SubprocessScriptLauncher) else []

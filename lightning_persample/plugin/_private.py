@@ -1,0 +1,205 @@
+"""The DifferentialPrivacy callback."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_persample.gradients._runner import check_method
+from lightning_persample.plugin import _lightning, _ranks
+from lightning_persample.plugin._evaluation import ragged_evaluation
+from lightning_persample.plugin._private_fit import PrivateFit
+from lightning_persample.plugin._progress import Progress
+from lightning_persample.plugin._shadow import shadow
+from lightning_persample.plugin._spawn import Returning, return_to_parent
+from lightning_persample.plugin._strategy import PerSampleStrategy
+from lightning_persample.privacy._dpsgd import DPSGD
+from lightning_persample.privacy._errors import PrivacyError
+from lightning_persample.privacy._report import PrivacyReport
+from lightning_persample.privacy._settings import PrivacySettings, check_count
+
+
+class DifferentialPrivacy(Returning):
+    """Trains an unchanged LightningModule and DataLoader with DP-SGD.
+
+    Each optimizer step draws a Poisson sample, clips each sample's gradient to ``max_grad_norm``, adds Gaussian noise
+    to the sum and divides by the expected batch size. The weights, and all that this callback logs by default, are
+    then (``epsilon``, ``delta``)-private for adding or removing one item of the dataset. A set-up in which that would
+    not hold raises ``PrivacyError``.
+
+    Args:
+        delta: The delta of the guarantee, usually well below one over the dataset's size.
+        max_grad_norm: The bound on each sample's gradient norm; with adaptive clipping, its first value.
+        target_epsilon: Set the noise so that training ends within this. Give this or ``noise_multiplier``.
+        noise_multiplier: The noise of a whole step, statistics included, over its sensitivity. 0 gives no privacy.
+        clipping: ``"flat"``, ``"per_layer"``, ``"automatic"`` or ``"adaptive"``.
+        clipping_quantile: The quantile of the norms that adaptive clipping follows.
+        expected_batch_size: The mean size of a draw, over all ranks. By default the loader's ``batch_size`` times the
+            number of ranks times ``accumulate_grad_batches``.
+        total_steps: The steps to spread ``target_epsilon`` over, in all fits together. By default, this fit's.
+        micro_batch_size: The most samples in one call of ``training_step``. It does not change the result. By
+            default the strategy's, or else the loader's ``batch_size``.
+        method: ``"graph"`` is fast and checked against ``"loop"``, which runs one sample at a time. ``"auto"`` uses
+            the first where it is right.
+        statistics: Log gradient norms from a noisy histogram (``"private"``), without noise and under
+            ``not_private/`` (``"exact"``), or not at all (``"off"``).
+        secure_noise: On an accelerator too, take the noise from the cryptographic stream.
+        seed: Makes the run repeatable. The guarantee then lasts only while the seed is secret.
+    """
+
+    def __init__(
+        self,
+        *,
+        delta: float,
+        max_grad_norm: float,
+        target_epsilon: float | None = None,
+        noise_multiplier: float | None = None,
+        clipping: str = "flat",
+        clipping_quantile: float = 0.5,
+        expected_batch_size: float | None = None,
+        total_steps: int | None = None,
+        micro_batch_size: int | None = None,
+        method: str = "auto",
+        statistics: str = "private",
+        secure_noise: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        check_method(method)
+        self._method = method
+        self._micro_batch_size = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
+        settings = PrivacySettings(
+            delta=delta,
+            max_grad_norm=max_grad_norm,
+            target_epsilon=target_epsilon,
+            noise_multiplier=noise_multiplier,
+            clipping=clipping,
+            clipping_quantile=clipping_quantile,
+            expected_batch_size=expected_batch_size,
+            total_steps=total_steps,
+            statistics=statistics,
+            secure_noise=secure_noise,
+            seed=seed,
+        )
+        self._dpsgd = DPSGD(settings)
+        self._explanation = "No fit has run yet, so no parameter has been seen."
+        self._fit: PrivateFit | None = None
+        self._attached: ExitStack | None = None
+
+    @property
+    def epsilon(self) -> float:
+        """What all steps so far have spent, at ``delta``."""
+        return self._dpsgd.budget.epsilon
+
+    @property
+    def noise_multiplier(self) -> float | None:
+        """The multiplier in use. With ``target_epsilon`` it is None until training starts."""
+        return self._dpsgd.budget.noise_multiplier
+
+    @property
+    def steps(self) -> int:
+        """The optimizer steps in the ledger, over all fits and resumes."""
+        return self._dpsgd.budget.steps
+
+    def report(self) -> PrivacyReport:
+        """The guarantee, how it was obtained and what it does not cover. It prints as a paragraph."""
+        return self._dpsgd.report()
+
+    def explain(self) -> str:
+        """How each parameter's per-sample gradient is computed, and why."""
+        return self._explanation if self._fit is None or self._fit.runner is None else self._fit.runner.explain()
+
+    @property
+    def state_key(self) -> str:
+        # A key made from the class or its arguments would lose the ledger whenever one of them changed.
+        return "DifferentialPrivacy"
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._dpsgd.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._dpsgd.load_state_dict(state_dict)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        _lightning.require_lightning_trainer(trainer)
+        self._detach()
+        self._attached = attached = ExitStack()
+        return_to_parent(trainer, self, lambda: (self.state_dict(), self._explanation))
+        strategy, strategy_size = trainer.strategy, None
+        if isinstance(strategy, PerSampleStrategy):
+            if stage != "fit":
+                return
+            strategy._detach()
+            strategy_size = strategy.micro_batch_size
+            if trainer.world_size == 1:
+                attached.enter_context(_lightning.without_injected_samplers(trainer))
+        if stage == "fit":
+            self._fit = PrivateFit(trainer, self._dpsgd, self._method, self._micro_batch_size or strategy_size)
+            attached.enter_context(self._fit.attached(self))
+            resume = partial(self._resume, trainer, strategy.load_model_state_dict)
+            attached.enter_context(shadow(strategy, load_model_state_dict=resume))
+        attached.enter_context(ragged_evaluation(trainer, stage, strategy_size))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit is not None:
+            self._fit.begin_training()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        if self._progress is not None:
+            self._progress.after_batch()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._progress is not None:
+            self._progress.before_validation()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._progress is not None:
+            self._progress.after_validation()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._progress is not None:
+            self._progress.end()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._detach()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._detach()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._detach()
+        _ranks.end_children_at_exit(trainer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_fit": None, "_attached": None}
+
+    @property
+    def _progress(self) -> Progress | None:
+        return None if self._fit is None else self._fit.progress
+
+    def _resume(self, trainer: Trainer, load_weights: Any, checkpoint: Mapping[str, Any], **kwargs: Any) -> None:
+        """Read the ledger before the weights, so that a checkpoint which is refused changes nothing."""
+        state = checkpoint.get("callbacks", {}).get(self.state_key)
+        if state is None:
+            raise PrivacyError(
+                f"The checkpoint {trainer.ckpt_path} has no privacy ledger, so what its training spent is unknown. If "
+                "it was trained on public data, load the weights alone, with load_from_checkpoint or load_state_dict, "
+                "and call fit without ckpt_path."
+            )
+        try:
+            self.load_state_dict(state)
+        except PrivacyError as error:
+            raise PrivacyError(f"Cannot resume {trainer.ckpt_path}. {error}") from error
+        load_weights(checkpoint, **kwargs)
+
+    def _receive(self, sent: Any) -> None:
+        state, self._explanation = sent
+        self.load_state_dict(state)
+
+    def _detach(self) -> None:
+        fit, attached, self._fit, self._attached = self._fit, self._attached, None, None
+        if attached is not None:
+            attached.close()
+        if fit is not None and fit.runner is not None:
+            self._explanation = fit.runner.explain()

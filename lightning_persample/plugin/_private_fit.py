@@ -1,0 +1,241 @@
+"""One private fit: where Lightning's loop meets the DP-SGD step of the privacy package."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.nn.parameter import is_lazy
+
+from lightning_persample.gradients._errors import SamplesMixError
+from lightning_persample.gradients._ragged import collate, group
+from lightning_persample.gradients._runner import Runner
+from lightning_persample.gradients._snapshot import untouched
+from lightning_persample.plugin import _lightning, _ranks, _refusals
+from lightning_persample.plugin._batch import LogicalBatch
+from lightning_persample.plugin._calls import StepCalls
+from lightning_persample.plugin._closure import step_without_loss
+from lightning_persample.plugin._feed import Feed
+from lightning_persample.plugin._generators import UserGenerators
+from lightning_persample.plugin._poisson import LoaderView, PoissonLoader
+from lightning_persample.plugin._population import read_population
+from lightning_persample.plugin._progress import Progress
+from lightning_persample.plugin._shadow import shadow
+from lightning_persample.privacy._budget import Plan
+from lightning_persample.privacy._dpsgd import DPSGD
+from lightning_persample.privacy._errors import PrivacyError, refuse
+from lightning_persample.privacy._guard import state_problems
+from lightning_persample.privacy._held import HeldState
+from lightning_persample.privacy._random import Randomness
+from lightning_persample.privacy._step import Step
+
+
+class PrivateFit:
+    """Replaces the training loader with Poisson draws, and ``training_step`` with a clipped and noised sum."""
+
+    def __init__(self, trainer: Trainer, dpsgd: DPSGD, method: str, micro_batch_size: int | None) -> None:
+        self._trainer, self._dpsgd, self._method, self._micro_batch_size = trainer, dpsgd, method, micro_batch_size
+        self._module = trainer.lightning_module
+        self._calls = StepCalls(trainer, PrivacyError)
+        self._generators = UserGenerators()
+        self._monitors: list[tuple[str, str]] = []
+        self._feed: Feed
+        self._loader: PoissonLoader
+        self._checked: PoissonLoader | None = None
+        self._taken: LogicalBatch | None = None
+        self._step: Step | None = None
+        self._planned: Any = None
+        self._epoch = -1
+        self.runner: Runner | None = None
+        self.progress: Progress | None = None
+
+    @contextmanager
+    def attached(self, callback: object) -> Iterator[None]:
+        trainer, strategy = self._trainer, self._trainer.strategy
+        if problems := _refusals.fatal_problems(trainer, callback):
+            if (loader := _lightning.passed_train_loader(trainer)) is not None:
+                problems += read_population(loader, trainer.world_size)[1]
+            refuse(problems + _refusals.loop_problems(trainer) + self._set_up_problems())
+        with ExitStack() as stack:
+            stack.callback(self._generators.restore)
+            stack.callback(self._dpsgd.stop)
+            stack.enter_context(_lightning.intercept_loaders(trainer, "train", self._load))
+            stack.enter_context(_lightning.intercept_loaders(trainer, "fit", self._generators.call))
+            stack.enter_context(_lightning.watch_training_logs(trainer, self._refuse_if_monitored))
+            stack.enter_context(self._calls.watching_arrivals(self._state_held))
+            optimizer_step = partial(step_without_loss, strategy.optimizer_step)
+            stack.enter_context(shadow(strategy, training_step=self._training_step, optimizer_step=optimizer_step))
+            if isinstance(strategy, DDPStrategy):
+                stack.enter_context(shadow(strategy, configure_ddp=partial(_ranks.start_equal, trainer)))
+            yield
+
+    def begin_training(self) -> None:
+        self._monitors = _refusals.monitors(self._trainer)
+        self._generators.put_aside()
+        randomness = Randomness(self._dpsgd.settings.seed, self._trainer.global_rank)
+        randomness.scramble_generators("fit", self._dpsgd.budget.steps, self._trainer.strategy.root_device)
+        if self._dpsgd.budget.noise_multiplier is None and not self._trainer.global_step:
+            # For hooks that read it before the first batch. What goes wrong here is listed then, with the rest.
+            with suppress(PrivacyError):
+                self._plan(0)
+
+    def _load(self, request: Callable[[], Any]) -> Feed:
+        trainer, given = self._trainer, self._generators.call(request)
+        population, problems = read_population(given, trainer.world_size)
+        if problems := problems + _refusals.loop_problems(trainer):
+            problems += self._set_up_problems()
+        facts = {}
+        if population is not None:
+            self._loader = loader = PoissonLoader(given, population, trainer, self._dpsgd, self._micro_batch_size)
+            facts = {
+                "dataset length": len(population.indices),
+                "subset indices": population.fingerprint,
+                "expected batch size": loader.expected_batch_size,
+                "batches in an epoch": len(loader),
+                "accumulate_grad_batches": loader.accumulation,
+            }
+        self._agree(lambda: (problems, facts | self._dpsgd.settings.public()))
+        self._feed = Feed(LoaderView(given, len(loader)), "max_size_cycle", lambda *_: loader)
+        return self._feed
+
+    @contextmanager
+    def _state_held(self) -> Iterator[None]:
+        """Undo what a transfer hook writes to the model outside the step's guard. The first check refuses it."""
+        held = HeldState(self._module) if is_overridden("on_after_batch_transfer", self._module) else None
+        try:
+            yield
+        finally:
+            if held is not None:
+                held.undo()
+
+    def _agree(self, inspect: Callable[[], tuple[list[str], dict[str, Any]]]) -> None:
+        """Refuse on all ranks if any has a problem, or if their facts differ."""
+        problems, facts = zip(*_ranks.on_all_ranks(self._trainer, inspect), strict=True)
+        refuse(list(dict.fromkeys(itertools.chain(*problems, _refusals.disagreements(facts)))))
+
+    def _set_up_problems(self) -> list[str]:
+        module = self._module
+        return _refusals.optimization_problems(self._trainer) + _refusals.hook_problems(module) + state_problems(module)
+
+    def _refuse_if_monitored(self, hook: str, name: str) -> None:
+        if self._monitors and hook not in ("on_train_start", "on_train_epoch_start"):
+            refuse(_refusals.monitor_problems(self._monitors, hook, [name]))
+
+    def _training_step(self, batch: Any, *_: Any) -> dict[str, Any]:
+        trainer, logical = self._trainer, self._feed.current
+        if self._checked is not self._loader:
+            self._agree(self._inspect)
+            self._start()
+        if logical is None:
+            raise PrivacyError(f"Cannot train privately: {self._loader.why_stacked}.")
+        if self._epoch != trainer.current_epoch:
+            # A step that the last epoch left unfinished is dropped unreleased.
+            self._epoch, self._step = trainer.current_epoch, None
+            _ranks.stay_equal(trainer)
+        self._calls.run(partial(self._add, logical, batch))
+        if not logical.tag.last:
+            return self._calls.output({})
+        step, self._step = self._step, None
+        with self._calls.isolated():
+            gradients = step.release()  # type: ignore[union-attr]
+        self.progress.stepped()  # type: ignore[union-attr]
+        return self._calls.output(gradients)
+
+    def _add(self, logical: LogicalBatch, batch: Any) -> None:
+        trainer = self._trainer
+        if logical is self._taken:
+            refuse([f"The optimizer {type(trainer.optimizers[0]).__name__} {_refusals.REEVALUATION}"])
+        self._taken = logical
+        steady = trainer.accumulate_grad_batches == self._loader.accumulation
+        if not steady or logical.tag.last == _lightning.is_accumulating(trainer):
+            refuse([f"A hook {_refusals.CHANGING_ACCUMULATION}"])
+        refuse(_refusals.hook_problems(self._module))
+        self._calls.adopt(logical, batch)
+        if logical.tag.first:
+            _lightning.forget_step_logs(trainer)
+            self._plan(_lightning.batches_begun(trainer) - 1)
+            self._step = self._dpsgd.step()
+        if self._step is None or self.runner is None or logical.tag.step != self._dpsgd.budget.steps:
+            raise PrivacyError(
+                "A training batch was skipped without running training_step, so this draw is not the one for this "
+                "step. An optimizer_step override must always run optimizer_closure."
+            )
+        self._step.add(itertools.chain.from_iterable(map(self.runner.parts, logical.drain())))
+
+    def _inspect(self) -> tuple[list[str], dict[str, Any]]:
+        """Check a new loader's items against the model, and find all that can be known before a step."""
+        trainer, loader = self._trainer, self._loader
+        problems, samples = self._set_up_problems(), loader.check_samples()
+        objective = self._calls.objective(loader.collate_fn)
+        # Code that has only ever had batches of one may not be able to take two.
+        alone = loader.batch_size == loader.max_count == 1 and self._method == "auto"
+        if self.runner is None:
+            by_parameter = self._dpsgd.settings.clipping == "per_layer"
+            method = "loop" if alone else self._method
+            self.runner = Runner(objective, method=method, mixing="raise", by_parameter=by_parameter)
+        self.runner.objective = objective
+        with self._calls.isolated():
+            if problems:
+                self._rehearse(samples)
+            else:
+                problems += self._check(self.runner, samples)
+        problems += _refusals.monitor_problems(self._monitors, "training_step", sorted(self._calls.logs.names))
+        try:
+            self._plan(_lightning.batches_begun(trainer) - 1)
+        except PrivacyError as error:
+            problems.append(str(error))
+        trainable = [p for p in self._module.parameters() if p.requires_grad]
+        return problems, {
+            "trainable parameters": (len(trainable), sum(p.numel() for p in trainable if not is_lazy(p))),
+            "the ledger": self._dpsgd.budget.ledger.entries,
+            "the steps left": self._steps_left(_lightning.batches_begun(trainer) - 1),
+        }
+
+    def _check(self, runner: Runner, samples: list[Any]) -> list[str]:
+        trainer = self._trainer
+        reduce = partial(_ranks.sum_over_ranks, trainer)
+        try:
+            runner.check(samples)
+            self._dpsgd.start(runner, samples, rank=trainer.global_rank, world_size=trainer.world_size, reduce=reduce)
+        except (PrivacyError, SamplesMixError) as error:
+            return [str(error).removeprefix("Cannot train privately:\n- ")]
+        return []
+
+    def _rehearse(self, samples: list[Any]) -> None:
+        """Learn what ``training_step`` logs in a set-up that is refused anyway, to list those problems too."""
+        collate_fn = self._loader.collate_fn
+        alike = [samples[i] for i in group(samples, collate_fn, self._loader.max_count)[0]]
+        held = HeldState(self._module)
+        with suppress(Exception), untouched(self._module):
+            self._calls.loss(collate(collate_fn, alike), len(alike), False)
+        held.undo()
+
+    def _start(self) -> None:
+        self._checked = self._loader
+        if self.progress is None and self.runner is not None:
+            position = _lightning.batches_begun(self._trainer) - 1
+            plan, left = self._plan(position), self._steps_left(position)
+            self.progress = Progress(self._trainer, self._dpsgd, plan, self.runner.method, left)
+
+    def _plan(self, position: int) -> Plan:
+        """The plan for the rest of the fit, which has reached batch ``position`` of its epoch."""
+        budget, left = self._dpsgd.budget, self._steps_left(position)
+        size, expected = len(self._loader.population.indices), self._loader.expected_batch_size
+        wanted = size, expected, None if left is None else budget.steps + left
+        if budget.plan is None or self._planned != (wanted, budget.plan):
+            plan = budget.replan(dataset_size=size, expected_batch_size=expected, steps_left=left)
+            self._planned = wanted, plan
+        return self._planned[1]
+
+    def _steps_left(self, position: int) -> int | None:
+        trainer, accumulation = self._trainer, self._loader.accumulation
+        limits = [] if trainer.max_steps == -1 else [trainer.max_steps - trainer.global_step]
+        if trainer.max_epochs not in (None, -1) and _lightning.max_epochs_was_set(trainer):
+            steps_in_epoch = math.ceil(trainer.num_training_batches / accumulation)
+            limits.append(steps_in_epoch * (trainer.max_epochs - trainer.current_epoch) - position // accumulation)  # type: ignore[operator]
+        return min(limits, default=None)

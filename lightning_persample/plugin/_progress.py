@@ -1,0 +1,85 @@
+"""What a private fit tells the user: a message at the start, epsilon in the progress bar, and rows for the loggers."""
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+
+from lightning_persample.privacy._budget import Plan
+from lightning_persample.privacy._dpsgd import DPSGD
+from lightning_persample.tracking._keys import EPSILON, QUANTILES, NormStatistics
+from lightning_persample.tracking._privacy_log import PrivacyLog
+
+
+class Progress:
+    """Shows only what is public or covered by epsilon, unless ``statistics="exact"`` asks for more."""
+
+    def __init__(self, trainer: Trainer, dpsgd: DPSGD, plan: Plan, method: str, steps_left: int | None) -> None:
+        self._trainer, self._dpsgd = trainer, dpsgd
+        self._unlogged = False
+        _announce(trainer, dpsgd, plan, method, steps_left)
+        planned = {
+            "noise_multiplier": plan.noise_multiplier,
+            "sample_rate": plan.sample_rate,
+            "expected_batch_size": plan.expected_batch_size,
+            "total_steps": plan.last_step,
+            "method": method,
+        }
+        self._log = PrivacyLog(trainer, dpsgd.settings.public() | planned)
+
+    def stepped(self) -> None:
+        epsilon = self._dpsgd.budget.live_epsilon
+        self._trainer.progress_bar_metrics["epsilon"] = epsilon
+        self._trainer.callback_metrics[EPSILON] = torch.tensor(epsilon, dtype=torch.float64)
+        self._unlogged = True
+
+    def after_batch(self) -> None:
+        every = self._trainer.log_every_n_steps
+        if every and self._trainer.global_step % every == 0:
+            self._write(self._dpsgd.budget.live_epsilon)
+
+    def before_validation(self) -> None:
+        if self._trainer.loggers:
+            self._log.before_validation(self._dpsgd.budget.live_epsilon)
+
+    def after_validation(self) -> None:
+        self._log.after_validation()
+
+    def end(self) -> None:
+        if self._trainer.loggers:
+            self._write(self._dpsgd.budget.epsilon)
+            self._log.end(self._dpsgd.report())
+
+    def _write(self, epsilon: float) -> None:
+        if not (self._unlogged and self._trainer.loggers):
+            return
+        self._unlogged = False
+        statistics = {}
+        if (found := self._dpsgd.statistics()) is not None:
+            quantiles = {q: found.quantile(q) for q in QUANTILES}
+            shown = NormStatistics(found.edges, found.shares, quantiles, found.clipped_fraction)
+            statistics["private" if found.private else "exact"] = shown
+        noise = self._dpsgd.budget.noise_multiplier or 0.0
+        self._log.step(epsilon=epsilon, noise_multiplier=noise, max_grad_norm=self._dpsgd.bound, **statistics)
+
+
+def _announce(trainer: Trainer, dpsgd: DPSGD, plan: Plan, method: str, steps_left: int | None) -> None:
+    settings = dpsgd.settings
+    length = "no set number of steps" if steps_left is None else f"{steps_left} steps"
+    after = f" after {dpsgd.budget.steps} earlier ones" if dpsgd.budget.steps else ""
+    target = "" if settings.target_epsilon is None else f" for epsilon {settings.target_epsilon:g}"
+    rank_zero_info(
+        f"DifferentialPrivacy: {length}{after}, at sample rate {plan.sample_rate:.4g} "
+        f"({plan.expected_batch_size:g} of {plan.dataset_size} items); noise multiplier {plan.noise_multiplier:.4g}"
+        f"{target} at delta {settings.delta:g}; {settings.clipping} clipping to {dpsgd.bound:g}; {method} method."
+    )
+    if plan.expected_batch_size <= 1 < plan.dataset_size:
+        rank_zero_warn(
+            f"The expected batch size is {plan.expected_batch_size:g}, so a third or more of the steps are noise "
+            "alone. Pass expected_batch_size= to DifferentialPrivacy: the loader's batch_size then bounds only how "
+            "many samples are run at once."
+        )
+    if trainer.gradient_clip_val:
+        rank_zero_warn(
+            f"gradient_clip_val={trainer.gradient_clip_val} acts on the gradient after the noise is added, and mostly "
+            "scales noise. Privacy is not affected. max_grad_norm is what bounds each sample."
+        )

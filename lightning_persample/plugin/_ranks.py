@@ -1,0 +1,86 @@
+"""What the ranks do together. With one process, none of it touches ``torch.distributed``."""
+
+import atexit
+import time
+from collections.abc import Callable, Iterable
+from subprocess import Popen
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_persample.gradients._errors import SamplesMixError
+from lightning_persample.plugin import _lightning
+from lightning_persample.privacy._errors import PrivacyError
+
+T = TypeVar("T")
+
+_GRACE_SECONDS = 5.0
+
+
+def on_all_ranks(trainer: Trainer, work: Callable[[], T]) -> list[T]:
+    """Every rank's result of ``work()``. If it raises on one rank, all raise, and each shows the cause."""
+    if trainer.world_size == 1:
+        return [work()]
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    try:
+        result = work()
+    except Exception as error:
+        kind = type(error) if type(error) in (PrivacyError, SamplesMixError) else RuntimeError
+        message = f"Rank {dist.get_rank()} stopped with {type(error).__name__}: {error}"
+        dist.all_gather_object(outcomes, (None, (kind, message)))
+        raise
+    dist.all_gather_object(outcomes, (result, None))
+    for _, failure in outcomes:
+        if failure is not None:
+            raise failure[0](failure[1])
+    return [result for result, _ in outcomes]
+
+
+def sum_over_ranks(trainer: Trainer, flat: Tensor) -> None:
+    if trainer.world_size > 1:
+        dist.all_reduce(flat)
+
+
+@torch.no_grad()
+def copy_from_rank_zero(trainer: Trainer, tensors: Iterable[Tensor]) -> None:
+    if trainer.world_size > 1:
+        for tensor in tensors:
+            dense = tensor.detach().contiguous()
+            dist.broadcast(dense, 0)
+            tensor.copy_(dense)
+
+
+def start_equal(trainer: Trainer) -> None:
+    """The one job of the DDP wrapper that is still needed: all ranks begin from rank zero's weights."""
+    module = trainer.lightning_module
+    copy_from_rank_zero(trainer, [*module.parameters(), *module.buffers()])
+
+
+def stay_equal(trainer: Trainer) -> None:
+    """Return to rank zero's weights if a hook has set them at random, differently on each rank."""
+
+    def checksums() -> list[float]:
+        return torch.stack([p.detach().sum().float() for p in trainer.lightning_module.parameters()]).tolist()
+
+    if trainer.world_size > 1:
+        first, *others = on_all_ranks(trainer, checksums)
+        if any(other != first for other in others):
+            start_equal(trainer)
+
+
+def end_children_at_exit(trainer: Trainer) -> None:
+    """After an error: ranks that this one started must not outlive it, waiting in a collective for their time-out."""
+    if children := _lightning.child_processes(trainer.strategy):
+        atexit.register(_end, children)
+
+
+def _end(children: list[Popen]) -> None:
+    # They may be printing the same error.
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while time.monotonic() < deadline and any(child.poll() is None for child in children):
+        time.sleep(0.1)
+    for child in children:
+        child.kill()

@@ -1,0 +1,153 @@
+"""The Lightning set-ups in which the guarantee cannot be kept. Each problem names its cause and the way out."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import BatchSizeFinder, GradientAccumulationScheduler, LearningRateFinder
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from torch import nn
+
+from lightning_persample.plugin._feed import takes_iterator
+
+# Counters that people log in order to keep the latest checkpoints, and our own values, which epsilon covers.
+_PUBLIC_NAMES = ("step", "epoch", "global_step", "current_epoch")
+
+REEVALUATION = (
+    "evaluates the loss more than once a step, as LBFGS and SAM do, and each evaluation would need its own noise and "
+    "accounting. Use an optimizer that takes one gradient a step, such as SGD or Adam."
+)
+CHANGING_ACCUMULATION = (
+    "changes accumulate_grad_batches during the fit, and with it the sample rate that the noise is set for. "
+    "Keep it constant, or reload the loader with another batch_size."
+)
+
+
+def fatal_problems(trainer: Trainer, callback: object) -> list[str]:
+    """What must be refused in ``setup``, as it would do harm before the first batch."""
+    problems = []
+    strategy = trainer.strategy
+    replicated = isinstance(strategy, (SingleDeviceStrategy, DDPStrategy)) and strategy.root_device.type != "xla"
+    if not replicated or isinstance(strategy, DeepSpeedStrategy):
+        problems.append(
+            f"{type(strategy).__name__} shards the model or reduces gradients by itself, before they can be clipped. "
+            "Use strategy=PerSampleStrategy()."
+        )
+    for other in trainer.callbacks:
+        if isinstance(other, (LearningRateFinder, BatchSizeFinder)):
+            problems.append(
+                f"{type(other).__name__} trains on the data and then rolls the ledger back, so its steps would go "
+                "unaccounted. Tune on public data, with a Trainer that has no DifferentialPrivacy."
+            )
+        elif isinstance(other, type(callback)) and other is not callback:
+            problems.append(f"The Trainer has two {type(other).__name__} callbacks. Keep one.")
+    return problems
+
+
+def loop_problems(trainer: Trainer) -> list[str]:
+    """Training loops in which ``training_step`` cannot be run on a draw, so they are refused with the loader."""
+    problems, name = [], type(trainer.lightning_module).__name__
+    if not trainer.lightning_module.automatic_optimization:
+        problems.append(
+            f"{name} uses manual optimization (automatic_optimization = False), so its optimizers would step on raw "
+            "gradients. Return the loss from training_step and let Lightning step."
+        )
+    if takes_iterator(trainer, "training_step"):
+        problems.append(
+            f"{name}.training_step takes dataloader_iter and fetches its own batches. Let it take (batch, batch_idx)."
+        )
+    if trainer.overfit_batches:
+        problems.append(
+            f"overfit_batches={trainer.overfit_batches} repeats fixed batches, but each step must be a new draw. "
+            "Train on a small Subset."
+        )
+    return problems
+
+
+def optimization_problems(trainer: Trainer) -> list[str]:
+    problems = [
+        f"{type(callback).__name__} {CHANGING_ACCUMULATION}"
+        for callback in trainer.callbacks
+        if isinstance(callback, GradientAccumulationScheduler)
+    ]
+    if getattr(trainer.precision_plugin, "scaler", None) is not None:
+        problems.append(
+            f"precision={trainer.precision!r} uses a gradient scaler, which skips steps depending on the data. "
+            'Use precision="bf16-mixed".'
+        )
+    elif trainer.precision == "16-true":
+        problems.append('precision="16-true" is too narrow for fp16 gradients with noise. Use "bf16-true".')
+    known = set(trainer.lightning_module.parameters())
+    for optimizer in trainer.optimizers:
+        name = type(optimizer).__name__
+        if isinstance(optimizer, torch.optim.LBFGS):
+            problems.append(f"The optimizer {name} {REEVALUATION}")
+        if isinstance(optimizer, torch.optim.SparseAdam):
+            problems.append(f"{name} needs sparse gradients, but noise goes to every row. Use Adam.")
+        if any(p.requires_grad and p not in known for group in optimizer.param_groups for p in group["params"]):
+            problems.append(
+                f"{name} holds a tensor that is not a parameter of the LightningModule, and would get no gradient. "
+                "Register it, or its module, as an attribute."
+            )
+    return problems
+
+
+def hook_problems(model: nn.Module) -> list[str]:
+    """Hooks that would be handed gradients before clipping and noise, and parameters that are sharded."""
+    hooked, sharded = [], []
+    for path, module in model.named_modules():
+        if module._backward_hooks or module._backward_pre_hooks:
+            hooked.append(path or type(module).__name__)
+        for name, parameter in module._parameters.items():
+            if parameter is not None and parameter.requires_grad:
+                if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+                    hooked.append(f"{path}.{name}".lstrip("."))
+                if hasattr(parameter, "device_mesh"):
+                    sharded.append(f"{path}.{name}".lstrip("."))
+    problems = []
+    if hooked:
+        problems.append(
+            f"There are gradient hooks on {_some(hooked)}, as from WandbLogger.watch, which would see raw gradients. "
+            "Remove them: in on_before_optimizer_step, p.grad is private and can be logged or changed."
+        )
+    if sharded:
+        problems.append(f"{_some(sharded)} is sharded over the ranks. Keep the model whole, with PerSampleStrategy().")
+    return problems
+
+
+def monitors(trainer: Trainer) -> list[tuple[str, str]]:
+    """Each monitored name, and the class that acts on it."""
+    found = [(getattr(callback, "monitor", None), callback) for callback in trainer.callbacks]
+    found += [(config.monitor, config.scheduler) for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
+    return [(name, type(owner).__name__) for name, owner in found if isinstance(name, str)]
+
+
+def monitor_problems(monitored: Sequence[tuple[str, str]], hook: str, logged: Iterable[str]) -> list[str]:
+    """Decisions that would follow from values which a training hook computed without noise."""
+    return [
+        f"{owner} monitors {monitor!r}, which {hook} logs from the training data without noise, so the model would "
+        "depend on it. Monitor a value that is logged during validation, on data that is not private."
+        for name in logged
+        for monitor, owner in monitored
+        if monitor in (name, f"{name}_step", f"{name}_epoch")
+        and name not in _PUBLIC_NAMES
+        and not name.startswith("privacy/")
+    ]
+
+
+def disagreements(ranks: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The facts on which a rank differs from rank zero."""
+    problems = []
+    for name, value in ranks[0].items():
+        other = next((rank for rank, facts in enumerate(ranks) if facts.get(name, value) != value), None)
+        if other is not None:
+            problems.append(
+                f"The ranks differ in {name}: {value!r} on rank 0, but {ranks[other][name]!r} on rank {other}. "
+                "Give all ranks the same settings, model and data, and seed any random_split with a generator."
+            )
+    return problems
+
+
+def _some(paths: Sequence[str]) -> str:
+    return ", ".join(map(repr, paths[:3])) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")

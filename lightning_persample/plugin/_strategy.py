@@ -1,0 +1,128 @@
+"""The PerSampleStrategy."""
+
+import sys
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lightning_persample.plugin import _lightning, _ranks
+from lightning_persample.plugin._evaluation import ragged_evaluation
+from lightning_persample.plugin._mean_fit import MeanFit
+from lightning_persample.privacy._settings import check_choice, check_count
+
+
+class PerSampleStrategy(DDPStrategy):
+    """Trains on batches of samples of different sizes, on one device or many.
+
+    A batch is cut into micro-batches that the loader's own ``collate_fn`` can take, and ``training_step`` runs on each.
+    The step is the mean of the samples' own gradients, over all ranks and accumulated batches, reduced once. With
+    :class:`DifferentialPrivacy`, that callback makes the step. Validation, test and predict take ragged batches too.
+
+    Args:
+        micro_batch_size: The most samples in one call of a step. By default, the loader's ``batch_size``.
+        start_method: ``"popen"``, ``"spawn"``, ``"fork"`` (for notebooks) or ``"forkserver"``.
+        launch_arguments: ``DDPStrategy``'s ``cluster_environment``, ``process_group_backend``, ``timeout``,
+            ``accelerator``, ``parallel_devices``, ``checkpoint_io`` and ``precision_plugin``.
+    """
+
+    strategy_name = "per_sample"
+
+    def __init__(
+        self, *, micro_batch_size: int | None = None, start_method: Any = "popen", **launch_arguments: Any
+    ) -> None:
+        if unknown := sorted(launch_arguments.keys() - _LAUNCH_ARGUMENTS):
+            raise TypeError(
+                f"PerSampleStrategy takes no {', '.join(unknown)}: it has no DistributedDataParallel wrapper to set. "
+                f"It takes micro_batch_size, start_method, {', '.join(_LAUNCH_ARGUMENTS)}."
+            )
+        check_choice("start_method", start_method, ("popen", "spawn", "fork", "forkserver"))
+        super().__init__(start_method=start_method, **launch_arguments)
+        self.micro_batch_size = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
+        self._fit: MeanFit | None = None
+        self._attached: ExitStack | None = None
+
+    def __repr__(self) -> str:
+        # The pytorch_lightning Trainer rejects this class before any hook runs, and shows only this text.
+        return f"<PerSampleStrategy(micro_batch_size={self.micro_batch_size}), for `import lightning.pytorch as pl`>"
+
+    @property
+    def _trainer(self) -> Trainer:
+        return self.lightning_module.trainer  # type: ignore[union-attr]
+
+    @property
+    def _alone(self) -> bool:
+        """One process needs no launcher or process group, and those would outlive it and mislead later Trainers."""
+        return self.num_processes * self.num_nodes == 1
+
+    def _configure_launcher(self) -> None:
+        if not self._alone:
+            super()._configure_launcher()
+
+    def setup_distributed(self) -> None:
+        if not self._alone:
+            super().setup_distributed()
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self._detach()
+        trainer, stage = self._trainer, TrainerFn(self._trainer.state.fn).value
+        self._attached = ExitStack()
+        if self._alone:
+            self._attached.enter_context(_lightning.without_injected_samplers(trainer))
+        if stage == "fit":
+            self._fit = MeanFit(trainer, self.micro_batch_size)
+            self._attached.enter_context(self._fit.attached())
+        self._attached.enter_context(ragged_evaluation(trainer, stage, self.micro_batch_size))
+
+    def setup(self, trainer: Trainer) -> None:
+        if self._alone:
+            Strategy.setup(self, trainer)
+        else:
+            super().setup(trainer)
+
+    def _setup_model(self, model: Any) -> Any:
+        return model
+
+    def configure_ddp(self) -> None:
+        _ranks.start_equal(self._trainer)
+
+    def on_validation_start(self) -> None:
+        if self._fit is not None:
+            # Running statistics have drifted apart, and rank zero's are the ones that checkpoints hold.
+            _ranks.copy_from_rank_zero(self._trainer, self._trainer.lightning_module.buffers())
+
+    on_train_end = on_validation_start
+
+    def on_exception(self, exception: BaseException) -> None:
+        if self.lightning_module is not None:
+            _ranks.end_children_at_exit(self._trainer)
+
+    def teardown(self) -> None:
+        self._detach()
+        super().teardown()
+
+    def _detach(self) -> None:
+        attached, self._attached, self._fit = self._attached, None, None
+        if attached is not None:
+            attached.close()
+
+
+_LAUNCH_ARGUMENTS = (
+    *("cluster_environment", "process_group_backend", "timeout"),
+    *("accelerator", "parallel_devices", "checkpoint_io", "precision_plugin"),
+)
+
+StrategyRegistry.register(
+    PerSampleStrategy.strategy_name,
+    PerSampleStrategy,
+    description="Ragged batches and per-sample clipping, on one device or many",
+    override=True,
+)
+if "pytorch_lightning" in sys.modules:
+    sys.modules["pytorch_lightning"].strategies.StrategyRegistry.register(
+        PerSampleStrategy.strategy_name, partial(_lightning.require_lightning_trainer, None), override=True
+    )

@@ -1,0 +1,251 @@
+"""A script that each rank runs: ``python -m tests.plugin.ranks SCENARIO DEVICES NODES ACCELERATOR``.
+
+Starting a process costs seconds, so one run holds many fits. Each rank writes the names of those that passed.
+"""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from unittest import mock
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+from scipy.stats import binom
+from torch import nn
+from torch.nn import functional as F
+from torch.utils import data as D
+from torchmetrics import MeanMetric
+
+from lightning_persample import PerSampleStrategy, PrivacyError
+from tests.plugin import parts
+from tests.plugin.parts import Counter, Net, bags, by_hand, loader, noiseless, private, rows, weights
+
+PLACE = {}
+
+
+def trainer(*callbacks, **options):
+    return parts.trainer(*callbacks, **{"strategy": "per_sample", **PLACE, **options})
+
+
+def rank():
+    return next((int(os.environ[name]) for name in ("SLURM_PROCID", "RANK", "LOCAL_RANK") if name in os.environ), 0)
+
+
+def world():
+    return PLACE["devices"] * PLACE["num_nodes"]
+
+
+def built(kind=Net, *arguments, seed=0):
+    torch.manual_seed(seed)
+    return kind(*arguments)
+
+
+def assert_same_on_all_ranks(value):
+    values = [None] * world()
+    dist.all_gather_object(values, value)
+    assert all(other == value for other in values)
+
+
+def updates():
+    """Ranks begin with different weights, and with one or two bags some have no work at all."""
+    for data in bags(), bags((4,)), bags((2, 5)):
+        for privacy, strategy in (False, "per_sample"), (True, "per_sample"), (True, "auto"):
+            model = built(seed=rank())
+            model.register_buffer("constant", torch.tensor(float(rank())))
+            expected = by_hand(built(), data, 0.5 if privacy else None, steps=2)
+            fit = trainer(*[noiseless(data)] * privacy, strategy=strategy, max_epochs=2, accumulate_grad_batches=3)
+            with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+                fit.fit(model, loader(data, batch_size=2))
+            torch.testing.assert_close(weights(model), expected)
+            assert_same_on_all_ranks((weights(model).tolist(), model.constant.item()))
+            assert sum(call.args[0].numel() > 1 for call in all_reduce.call_args_list) == 2
+
+
+def order():
+    model, steps = Counter(4 * world() + 1), []
+    model.on_before_optimizer_step = lambda _: steps.append(model.weight.grad.nonzero().flatten().tolist())
+    trainer(max_epochs=1).fit(model, loader(range(4 * world() + 1), batch_size=2))
+    assert steps == [list(range(2 * world())), list(range(2 * world(), 4 * world())), [4 * world()]]
+
+
+def clipping_modes():
+    for mode in "per_layer", "automatic", "adaptive":
+        alone, model, data = built(), built(), rows()
+        trainer(dp := noiseless(data, clipping=mode), max_steps=3).fit(model, loader(data))
+        assert_same_on_all_ranks((weights(model).tolist(), dp.state_dict()))
+        with mock.patch.object(dist, "is_initialized", return_value=False):
+            parts.trainer(noiseless(data, clipping=mode), max_steps=3, devices=1).fit(alone, loader(data))
+        torch.testing.assert_close(weights(model), weights(alone))
+
+
+def noise():
+    L.seed_everything(0)
+    model = built()
+    model.unused = nn.Parameter(torch.zeros(40_000))
+    dp = private(noise_multiplier=3.0, statistics="off")
+    trainer(dp, max_steps=4).fit(model, loader(rows(60), batch_size=2))
+    # The standard error is 0.35%.
+    assert model.unused.std().item() == pytest.approx(2 * 3.0 * 0.5 / (2 * world()), rel=0.02)
+    assert_same_on_all_ranks((weights(model).tolist(), dp.epsilon))
+
+
+def draws():
+    model, dp, steps = Counter(25), private(noise_multiplier=0.0, max_grad_norm=2.0), 100
+    fit = trainer(dp, max_steps=steps)
+    fit.fit(model, loader(range(25), batch_size=3, shuffle=True))
+    rate, counts = 3 * world() / 25, (model.weight.detach() * 3 * world()).round()
+    assert dp.report().sample_rate == rate and fit.num_training_batches == -(-25 // (3 * world()))
+    for found, trials in (counts, steps), (counts.sum(), 25 * steps):
+        low, high = binom.interval(1 - 1e-7, trials, rate)
+        assert low <= found.min() and found.max() <= high
+
+
+class Logging(Net):
+    def __init__(self):
+        super().__init__()
+        self.lengths, self.eager, self.checked = MeanMetric(), MeanMetric(dist_sync_on_step=True), MeanMetric()
+
+    def training_step(self, batch, batch_idx):
+        lengths = torch.full((len(batch[0]),), float(batch[0].shape[1]), device=self.device)
+        self.log("length", lengths.mean(), on_step=True, on_epoch=True, sync_dist=True)
+        self.log("rows", lengths.sum(), reduce_fx="sum", sync_dist=True)
+        self.lengths(lengths)
+        self.lengths.compute()
+        self.eager(lengths)
+        self.log("metric", self.lengths, on_step=False, on_epoch=True)
+        self.log("eager", self.eager, on_step=True, on_epoch=False)
+        return self.loss(batch)
+
+    def validation_step(self, batch):
+        self.checked(torch.full((len(batch[0]),), float(batch[0].shape[1]), device=self.device))
+        self.log("checked", self.checked)
+        self.log("seen", float(len(batch[0])), reduce_fx="sum", sync_dist=True, on_step=True)
+
+
+def logs():
+    for lengths in (3, 1, 3, 7, 3, 2, 3), (5,):
+        for privacy in False, True:
+            data, mean = bags(lengths), sum(lengths) / len(lengths)
+            fit = trainer(*[noiseless(data)] * privacy, max_epochs=2)
+            fit.fit(Logging(), loader(data, batch_size=8), loader(bags((1, 2, 1, 4, 1, 9))))
+            expected = dict.fromkeys(["length_step", "length_epoch", "metric", "eager"], mean)
+            expected |= {"rows": sum(lengths), "checked": 3, "seen_epoch": 6}
+            assert {name: fit.callback_metrics[name].item() for name in expected} == pytest.approx(expected)
+
+
+class Splitting(Net):
+    def setup(self, stage):
+        torch.manual_seed(rank())
+        self.part, _ = D.random_split(rows(40), [30, 10])
+
+    def train_dataloader(self):
+        return loader(self.part)
+
+
+class Gathering(Net):
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self.all_gather(self(batch[0]), sync_grads=True).mean(0), batch[1])
+
+
+def refusals():
+    last = rank() == world() - 1
+    hooked = Net()
+    if last:
+        hooked.head.bias.register_hook(print)
+    for words, model, data, dp in [
+        ("differ in max_grad_norm", Net(), loader(), private(max_grad_norm=1.0 + last)),
+        ("differ in dataset length", Net(), loader(rows(12 + last)), private()),
+        ("differ in subset indices", Splitting(), None, private()),
+        ("differ in subset indices", Net(), loader(sampler=D.SubsetRandomSampler([0, 1, 2 + last])), private()),
+        (
+            "WeightedRandomSampler",
+            Net(),
+            loader(sampler=D.WeightedRandomSampler([1] * 12, 12) if last else None),
+            private(),
+        ),
+        ("head.bias", hooked, loader(), private()),
+        ("all_gather", Gathering(), loader(), private()),
+    ]:
+        with pytest.raises(PrivacyError, match=words):
+            trainer(dp).fit(model, data)
+
+
+class Failing(Net):
+    def training_step(self, batch, batch_idx):
+        if self.global_step == 2 and self.global_rank == 1:
+            raise KeyError("the cause")
+        return self.loss(batch)
+
+
+def shared_errors():
+    for callbacks in [], [noiseless(rows())]:
+        with pytest.raises((KeyError, RuntimeError), match="the cause"):
+            trainer(*callbacks, max_steps=5).fit(Failing(), loader())
+
+
+class Resetting(Net):
+    def on_train_epoch_start(self):
+        self.head.reset_parameters()
+
+
+def random_hooks():
+    model = built(Resetting)
+    trainer(private(), max_epochs=2).fit(model, loader(sampler=D.DistributedSampler(rows(), world(), rank())))
+    assert_same_on_all_ranks(weights(model).tolist())
+
+
+def checkpoint():
+    fit = trainer(private(expected_batch_size=4), max_steps=10)
+    fit.fit(built(), loader(rows(28)))
+    fit.save_checkpoint("ten.ckpt")
+    trainer(dp := private(expected_batch_size=4), max_steps=12).fit(built(), loader(rows(28)), ckpt_path="ten.ckpt")
+    assert dp.steps == 12
+
+
+class Dying(Net):
+    def on_train_batch_start(self, batch, batch_idx):
+        how, victim = os.environ["DEATH"].split()
+        if self.global_step == 2 and self.global_rank == int(victim):
+            Path("died").touch()
+            if how == "killed":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise KeyError("the cause")
+
+
+def death():
+    trainer(private(), max_steps=10**6).fit(Dying(), loader())
+
+
+def parent():
+    """Runs only in the process that starts the others."""
+    data = rows()
+    for strategy in PerSampleStrategy(start_method="fork"), "ddp_notebook", "ddp_spawn":
+        model, dp = built(), noiseless(data)
+        expected = by_hand(model, data, 0.5, steps=2)
+        trainer(dp, strategy=strategy, max_steps=2).fit(model, loader(data))
+        torch.testing.assert_close(weights(model), expected)
+        assert dp.steps == 2 and dp.epsilon == float("inf") and "head.weight" in dp.explain()
+    dp = private(target_epsilon=3.0, total_steps=6, clipping="adaptive")
+    for strategy, steps in ("ddp_fork", 3), (PerSampleStrategy(start_method="spawn"), 6):
+        trainer(dp, strategy=strategy, max_steps=3).fit(built(), loader(data))
+        assert dp.steps == dp.report().steps == steps and dp.report().method == "graph"
+    assert 2.95 < dp.epsilon == dp.report().epsilon <= 3
+
+
+SCENARIOS = {
+    "all": [updates, order, clipping_modes, noise, draws, logs, refusals, shared_errors, random_hooks, checkpoint],
+    "updates": [updates, noise, logs],
+    "death": [death],
+    "parent": [parent],
+}
+
+if __name__ == "__main__":
+    name, devices, nodes, accelerator = sys.argv[1:]
+    PLACE.update(devices=int(devices), num_nodes=int(nodes), accelerator=accelerator)
+    for scenario in SCENARIOS[name]:
+        scenario()
+        with open(f"passed-{rank()}", "a") as file:
+            print(scenario.__name__, file=file)

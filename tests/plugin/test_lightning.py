@@ -1,0 +1,146 @@
+"""One test for each private name of Lightning in plugin/_lightning.py, so that a new release fails here first."""
+
+import random
+from contextlib import ExitStack
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from torchmetrics import MeanMetric
+
+from lightning_persample.plugin import _lightning
+from tests.plugin.parts import Net, loader, rows, trainer
+
+
+class During(L.Callback):
+    """Enters ``context(trainer)`` in setup, and notes ``read(trainer)`` at each training batch's end."""
+
+    def __init__(self, read=lambda trainer: None, context=lambda trainer: ExitStack()):
+        self.read, self.context, self.seen, self.stack = read, context, [], ExitStack()
+
+    def setup(self, trainer, pl_module, stage):
+        self.stack.enter_context(self.context(trainer))
+
+    def on_train_batch_end(self, trainer, *_):
+        self.seen.append(self.read(trainer))
+
+
+class Sizes(Net):
+    def training_step(self, batch):
+        self.train_size = len(batch[0])
+        return self.loss(batch)
+
+    def validation_step(self, batch):
+        self.size = len(batch[0])
+
+    test_step = predict_step = validation_step
+
+
+@pytest.mark.parametrize("stage", ["train", "fit", "validate", "test", "predict"])
+def test_intercept_loaders(stage):
+    def replace(request):
+        return loader(request().dataset, batch_size=6)
+
+    model, run = Sizes(), trainer(During(context=lambda trainer: _lightning.intercept_loaders(trainer, stage, replace)))
+    if stage in ("train", "fit"):
+        run.fit(model, loader(), loader())
+    else:
+        getattr(run, stage)(model, loader())
+    assert (model.train_size if stage == "train" else model.size) == 6
+
+
+def test_passed_train_loader():
+    data, model = loader(), Net()
+    model.train_dataloader = loader
+    for passed in data, None:
+        trainer(during := During(_lightning.passed_train_loader)).fit(model, passed)
+        assert during.seen == [passed]
+
+
+def test_injected_samplers():
+    run = trainer(devices=2)
+    assert _lightning.injects_samplers(run) and not _lightning.injects_samplers(trainer())
+    assert not _lightning.injects_samplers(trainer(devices=2, use_distributed_sampler=False))
+    with _lightning.without_injected_samplers(run):
+        assert not _lightning.injects_samplers(run)
+
+
+@pytest.mark.parametrize(
+    ("read", "expected"),
+    [
+        (_lightning.batches_begun, [1, 2, 3, 1, 2, 3]),
+        (_lightning.is_accumulating, [True, False, False, True, False, False]),
+        (_lightning.logging_step, [0, 0, 1, 2, 2, 3]),
+    ],
+)
+def test_progress(read, expected):
+    trainer(during := During(read), max_epochs=2, accumulate_grad_batches=2).fit(Net(), loader())
+    assert during.seen == expected
+
+
+@pytest.mark.parametrize("max_epochs", [None, 1000, 2])
+def test_max_epochs_was_set(max_epochs):
+    def read(trainer):
+        trainer.should_stop = True
+        return _lightning.max_epochs_was_set(trainer)
+
+    trainer(during := During(read), max_epochs=max_epochs).fit(Net(), loader())
+    assert during.seen == [max_epochs is not None]
+
+
+def test_to_device():
+    model = Net()
+    model.on_before_batch_transfer = lambda batch, index: [batch[0] + 1, batch[1]]
+    model.on_after_batch_transfer = lambda batch, index: [batch[0] * 2, batch[1]]
+    during = During(lambda trainer: _lightning.to_device(trainer, [torch.ones(1), None]))
+    trainer(during, precision="64-true").fit(model, loader())
+    torch.testing.assert_close(during.seen[0][0], torch.tensor([4.0], dtype=torch.float64))
+
+
+class Logging(Net):
+    def training_step(self, batch):
+        self.log("value", 1.0, prog_bar=True)
+        return self.loss(batch)
+
+
+def test_watch_training_logs():
+    seen = []
+    during = During(context=lambda trainer: _lightning.watch_training_logs(trainer, lambda *call: seen.append(call)))
+    run = trainer(during)
+    run.fit(Logging(), loader())
+    assert seen == [("training_step", "value")] and run.callback_metrics["value"] == 1
+
+
+def test_forget_step_logs():
+    run = trainer(During(_lightning.forget_step_logs))
+    run.fit(Logging(), loader(rows(4)))
+    assert "value" not in run.progress_bar_metrics
+
+
+def test_metric_caches():
+    metric = MeanMetric()
+    metric(1.0), metric(3.0)
+    assert _lightning.step_value(metric) == 3
+    _lightning.set_step_value(metric, 5)
+    assert _lightning.step_value(metric) == 5 and metric.compute() == 2
+    metric.weight *= 2
+    _lightning.forget_computed(metric)
+    assert metric.compute() == 1
+
+
+def test_generator_states():
+    states = _lightning.generator_states()
+    drawn = torch.rand(1), np.random.rand(), random.random()
+    _lightning.set_generator_states(states)
+    assert drawn == (torch.rand(1), np.random.rand(), random.random())
+
+
+def test_launchers():
+    forking = trainer(devices=2, strategy=DDPStrategy(start_method="fork"))
+    popening = trainer(devices=2)
+    assert (_lightning.start_method(forking.strategy), _lightning.start_method(popening.strategy)) == ("fork", None)
+    assert _lightning.child_processes(popening.strategy) is popening.strategy.launcher.procs
+    _lightning.add_to_worker_results(forking.strategy, "ours", lambda: 5)
+    assert forking.strategy.launcher.get_extra_results(forking)["ours"] == 5
