@@ -1,0 +1,9 @@
+_target_: lightning_persample.recipes.DigitBags
+batch_size: 256
+digit: 9
+train_bags: 4096
+val_bags: 512
+min_size: 4
+max_size: 16
+split_seed: 0
+num_workers: 0

@@ -1,0 +1,4 @@
+_target_: lightning_persample.recipes.Digits
+batch_size: 256
+split_seed: 0
+num_workers: 0

@@ -1,0 +1,2 @@
+# Only history.jsonl, from which report.png is drawn.
+{}

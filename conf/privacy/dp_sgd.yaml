@@ -1,0 +1,13 @@
+_target_: lightning_persample.DifferentialPrivacy
+# Give one of these two, and set the other to null.
+target_epsilon: 3.0
+noise_multiplier: null
+delta: 1.0e-5
+max_grad_norm: 1.0
+clipping: flat # or per_layer, automatic, adaptive
+expected_batch_size: null
+total_steps: null
+statistics: private # or exact, "off"
+secure_noise: false
+micro_batch_size: null
+method: auto # or graph, loop

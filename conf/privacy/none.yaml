@@ -1,0 +1,2 @@
+# Ordinary training.
+{}

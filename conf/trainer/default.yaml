@@ -1,0 +1,16 @@
+_target_: lightning.Trainer
+accelerator: cpu
+devices: 1
+num_nodes: 1
+strategy: auto
+precision: 32-true
+max_epochs: 30
+max_steps: -1
+accumulate_grad_batches: 1
+limit_train_batches: null
+limit_val_batches: null
+check_val_every_n_epoch: 1
+num_sanity_val_steps: 0
+log_every_n_steps: 3
+enable_progress_bar: true
+enable_model_summary: false

@@ -1,0 +1,5 @@
+"""The ``lightning-persample`` command."""
+
+from ._main import main
+
+__all__ = ["main"]

@@ -1,0 +1,125 @@
+"""From a config to the objects that it names."""
+
+import hashlib
+import inspect
+import os
+import types
+import typing
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, cast
+
+from hydra.utils import get_object, instantiate
+from lightning import Callback, Trainer
+from lightning.pytorch.loggers import Logger
+from omegaconf import DictConfig
+
+from lightning_persample import DifferentialPrivacy, PerSampleStrategy
+
+from ._errors import ConfigError, blaming
+from ._place import CHECKPOINTS, Place
+
+SEED_VARIABLE = "LIGHTNING_PERSAMPLE_SEED"
+
+
+def build(key: str, node: Any, kind: type, **arguments: Any) -> Any:
+    """The ``kind`` that the config ``node`` names, or None if the node is empty."""
+    with blaming(key):
+        if not node:
+            return None
+        if not isinstance(node, DictConfig) or "_target_" not in node:
+            raise ConfigError(f"{key} has no _target_ to say which {kind.__name__} to build; got {node}.")
+        _check_numbers(key, node)
+        built = instantiate(node, _convert_="all", **arguments)
+    if not isinstance(built, kind):
+        raise ConfigError(f"{key}._target_={node._target_} gives a {type(built).__name__}, not a {kind.__name__}.")
+    return built
+
+
+def _check_numbers(key: str, node: DictConfig) -> None:
+    """Hydra reads a mistyped number or flag as text, which would fail far from its cause, or pass as true."""
+    target = _target(key, node)
+    hints: dict[str, Any] = {}
+    with suppress(NameError, TypeError):  # annotations that only a type checker can read
+        hints = typing.get_type_hints(target.__init__ if inspect.isclass(target) else target)
+    for name, hint in hints.items():
+        kinds = set(typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else [hint])
+        if kinds <= {int, float, bool, type(None)} and isinstance(node.get(name), str):
+            wanted = "a number" if kinds & {int, float} else "true or false"
+            raise ConfigError(f"{key}.{name} must be {wanted}; got {node[name]!r}.")
+
+
+def _target(key: str, node: DictConfig) -> Any:
+    try:
+        return get_object(node._target_)
+    except ImportError as error:
+        raise ConfigError(f"{key}._target_={node._target_} cannot be imported: {error.__cause__ or error}") from error
+
+
+def build_callbacks(config: DictConfig, place: Place) -> list[Callback]:
+    nodes = {f"callbacks.{name!s}": node for name, node in (config.get("callbacks") or {}).items()}
+    callbacks = []
+    for key, node in {"privacy": config.get("privacy"), **nodes}.items():
+        private = isinstance(node, DictConfig) and "_target_" in node and _target(key, node) is DifferentialPrivacy
+        if private and node.get("seed") is not None:
+            raise ConfigError(
+                f"{key}.seed cannot be set in the config, which is saved and logged: whoever knows that seed can "
+                f"take the noise away. Put a new one in the environment variable {SEED_VARIABLE}."
+            )
+        callbacks.append(build(key, node, Callback, **({"seed": _secret_seed(place)} if private else {})))
+    return [callback for callback in callbacks if callback is not None]
+
+
+def _secret_seed(place: Place) -> int | None:
+    text = os.environ.get(SEED_VARIABLE, "").strip()
+    if not text:
+        return None
+    if not text.isdecimal():
+        raise ConfigError(f"{SEED_VARIABLE} must be a whole number, 0 or more. It is secret, so it is not shown.")
+    if place.job is None:
+        return int(text)
+    # Jobs with the same noise could be subtracted from each other, and their composed epsilon would not hold.
+    return int.from_bytes(hashlib.sha256(f"{int(text)}/{place.job}".encode()).digest(), "big")
+
+
+def build_trainer(config: DictConfig, place: Place, callbacks: list[Callback], loggers: list[Logger]) -> Trainer:
+    node = config.trainer
+    for name in ("callbacks", "logger"):
+        if name in node:
+            raise ConfigError(f"trainer.{name} is filled in by the command: use the top-level key {name}.")
+
+    def make(**changes: Any) -> Trainer:
+        # As a partial, so that Hydra does not copy the callbacks and loggers through a config.
+        partial = build("trainer", node, object, _partial_=True)
+        with blaming("trainer"):
+            return partial(callbacks=list(callbacks), logger=loggers, default_root_dir=place.folder, **changes)
+
+    trainer = make()
+    if trainer.world_size == 1:
+        return trainer
+    # Lightning's default launcher starts the other ranks by running the command again: in a sweep, all of it.
+    own_processes = (
+        trainer.num_nodes == 1 and not cast(Any, trainer.strategy).cluster_environment.creates_processes_externally
+    )
+    strategy = node.get("strategy", "auto")
+    if own_processes and strategy in ("auto", "ddp", "per_sample"):
+        per_sample = strategy == "per_sample" or any(isinstance(c, DifferentialPrivacy) for c in callbacks)
+        return make(strategy=PerSampleStrategy(start_method="spawn") if per_sample else "ddp_spawn")
+    if place.sweep is not None and not (own_processes and hasattr(trainer.strategy.launcher, "get_extra_results")):
+        raise ConfigError(
+            "In a sweep each job must start its own processes, or the ranks could train with different settings. "
+            f"Got trainer.strategy={strategy} on {trainer.num_nodes} node(s): use auto, ddp or per_sample, or "
+            "start_method=spawn, on one machine and without torchrun or srun."
+        )
+    return trainer
+
+
+def find_checkpoint(resume: Any, place: Place) -> Path | None:
+    if resume is None:
+        return None
+    path = place.start / Path(str(resume)).expanduser()
+    if path.is_dir():
+        path = path / CHECKPOINTS / "last.ckpt"
+    if not path.is_file():
+        raise ConfigError(f"resume={resume}: there is no checkpoint at {path}.")
+    return path

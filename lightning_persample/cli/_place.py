@@ -1,0 +1,34 @@
+"""Where a job stands: its folder and, in a sweep, its number."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+CHECKPOINTS = "checkpoints"
+
+
+@dataclass(frozen=True)
+class Place:
+    folder: Path
+    start: Path  # the directory in which the command was given
+    overrides: tuple[str, ...]
+    sweep: Path | None
+    job: int | None
+
+    @classmethod
+    def current(cls) -> Place:
+        hydra = HydraConfig.get()
+        swept, start = hydra.mode == RunMode.MULTIRUN, Path(hydra.runtime.cwd)
+        return cls(
+            folder=Path(hydra.runtime.output_dir),
+            start=start,
+            # Unresolved, so that what an override reads from the environment is not saved.
+            overrides=tuple(map(str, OmegaConf.to_container(hydra.overrides.task, resolve=False) or ())),
+            sweep=start / hydra.sweep.dir if swept else None,
+            job=int(hydra.job.num) if swept else None,
+        )
