@@ -54,11 +54,11 @@ class DPSGD:
         world_size: int = 1,
         reduce: Callable[[Tensor], object] | None = None,
     ) -> None:
-        """Begin a fit. `samples` are a few of the dataset's items, and `reduce` sums over ranks in place."""
+        """Begin a fit with the first check, on `samples` from the dataset. `reduce` sums over ranks in place."""
         if world_size > 1 and reduce is None:
             raise ValueError(f"world_size={world_size} needs reduce, as each rank adds only a share of the noise.")
         guard = StateGuard(runner, samples)
-        guard.begin_fit()
+        guard.begin_fit(samples)
         self._history.begin_fit(runner)
         self._fit = _Fit(runner, guard, Ranks(Randomness(self.settings.seed, rank), world_size, reduce))
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
+from lightning_persample.gradients._errors import SamplesMixError
 from lightning_persample.gradients._ragged import collate
 from lightning_persample.gradients._runner import Runner
 from lightning_persample.gradients._snapshot import untouched
@@ -73,17 +74,33 @@ class StateGuard:
         self._runner = runner
         self._model = runner.objective.model
         self._items = [samples[0], *samples[1:][-1:]]
+        self._stateful: set[nn.Module] = set()
         self._modes: list[bool] = []
         self._writes = False
         self._due: Changes | None = None
 
-    def begin_fit(self) -> None:
+    def begin_fit(self, samples: Sequence[Any]) -> None:
+        """Run the engine's first check under guard, then look for state that comes from the data."""
+        refuse(state_problems(self._model))
+        try:
+            self._check(samples)
+        except SamplesMixError:
+            self.begin_step()  # where such state is what mixes the samples, this names it
+            raise
         self.begin_step()
         # Where two runs of one order differ, the arithmetic is not repeatable and a difference shows nothing.
         first, second = (self._loss_after(item) for item in (self._items[0], self._items[-1]))
         if abs(first - second) > _ROUNDING * abs(first):
             again = [self._loss_after(item) for item in (self._items[0], self._items[-1])]
             refuse([f"{type(self._model).__name__} {_REMEMBERS}"] if again == [first, second] else [])
+
+    def _check(self, samples: Sequence[Any]) -> None:
+        with self.holding() as held:
+            self._runner.check(samples)
+            _, toggled = held.undo()
+        # A forward pass that freezes a layer from its first call has done so before any draw.
+        for parameter in {getattr(module, name) for module, name in toggled}:
+            parameter.requires_grad_(not parameter.requires_grad)
 
     def _loss_after(self, earlier: Any) -> float:
         """The second item's loss just after `earlier` was run, with only parameters and buffers put back between."""
@@ -110,7 +127,7 @@ class StateGuard:
     @contextmanager
     def holding(self) -> Iterator[HeldState]:
         """Whatever is written in this block is undone when it ends, by an error too."""
-        held = HeldState(self._model)
+        held = HeldState(self._model, self._stateful)
         try:
             yield held
         finally:
@@ -156,6 +173,7 @@ class StateGuard:
                 changes, toggled = held.undo()
             self._refuse([], toggled)
             self._writes |= written or bool(changes)
+            self._stateful.update(module for module, _ in changes)
             outcomes.append(changes)
         first, second = outcomes
         agreed = {at for at in first.keys() & second.keys() if same(first[at], second[at]) and len(self._items) > 1}

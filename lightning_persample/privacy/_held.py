@@ -1,5 +1,7 @@
 """A model's parameters and buffers at one moment, kept so that writes to them can be seen and undone."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -52,7 +54,10 @@ def same(left: Tensor | None, right: Tensor | None) -> bool:
 
 
 class HeldState:
-    def __init__(self, model: nn.Module) -> None:
+    """Modules in `stateful` get their plain attributes back too, as those may describe a buffer: a cache's length."""
+
+    def __init__(self, model: nn.Module, stateful: Iterable[nn.Module] = ()) -> None:
+        self._attributes = {module: dict(vars(module)) for module in stateful}
         tables = ((module, table) for module in model.modules() for table in (module._parameters, module._buffers))
         self._tables = [(module, table, dict(table)) for module, table in tables]
         self._held = {
@@ -95,6 +100,8 @@ class HeldState:
                 changes.update({(module, name): None for name in entries.keys() - table.keys()})
                 table.clear()
                 table.update(entries)
+        for module in self._attributes.keys() & {module for module, _ in changes}:
+            vars(module).update(self._attributes[module])
         # Only now, because two places can share one tensor.
         for held in moved:
             held.put_back()

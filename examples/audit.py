@@ -1,0 +1,138 @@
+"""Attack the whole pipeline, and see how much of the reported epsilon can be shown to be spent.
+
+    python examples/audit.py
+
+A digit classifier trains through a real Trainer beside canary items, each present by the toss of a coin. A present
+canary pushes on a weight of its own, far harder than the bound allows. The attack reads the final weights and guesses
+the coins. Its count of right guesses gives a lower bound on epsilon, by the one-run method of Steinke, Nasr and
+Jagielski (arXiv:2305.08846). Two deliberate faults show that the audit can fail.
+"""
+
+import argparse
+import logging
+import math
+import warnings
+from contextlib import nullcontext
+from dataclasses import dataclass
+from unittest import mock
+
+import lightning as L
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy import optimize, special, stats
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_persample import DifferentialPrivacy
+from lightning_persample.privacy import _step
+
+PUSH = 100.0  # the norm of a canary's gradient; the bound is 1
+GUESSED = 0.05  # the share of canaries guessed present, and the share guessed absent
+RATE = 0.25
+FAULTS = ("none", "no clipping", "a tenth of the noise")
+
+
+class Marked(L.LightningModule):
+    def __init__(self, canaries):
+        super().__init__()
+        self.classifier = nn.Linear(64, 10)
+        self.marks = nn.Embedding.from_pretrained(torch.zeros(canaries, 1), freeze=False)
+
+    def training_step(self, batch, index):
+        pixels, labels, is_digit, mark, push = batch
+        losses = F.cross_entropy(self.classifier(pixels), labels, reduction="none")
+        return (is_digit * losses - push * self.marks(mark)[:, 0]).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1.0)
+
+
+def dataset(present):
+    """The digits, then the canaries. An absent one has no gradient, which keeps the dataset's public size fixed."""
+    pixels, labels = (torch.as_tensor(array) for array in load_digits(return_X_y=True))
+    digits, canaries = len(labels), len(present)
+    return TensorDataset(
+        F.pad(pixels.float() / 16, (0, 0, 0, canaries)),
+        F.pad(labels, (0, canaries)),
+        F.pad(torch.ones(digits), (0, canaries)),
+        F.pad(torch.arange(canaries), (digits, 0)),
+        F.pad(PUSH * present, (digits, 0)),
+    )
+
+
+def broken(fault):
+    """Damages the library's private internals for as long as the block lasts."""
+    if fault == "no clipping":
+        return mock.patch.object(_step, "clipping_weights", lambda norms, *_: norms.new_ones(len(norms)))
+    if fault == "a tenth of the noise":
+        fill = _step.fill_normal
+        return mock.patch.object(_step, "fill_normal", lambda out, due, *a, **k: fill(out, due / 10, *a, **k))
+    return nullcontext()
+
+
+def lower_bound(canaries, guesses, right, delta, confidence):
+    """The largest epsilon that `right` right guesses out of `guesses` rule out, at `confidence`."""
+
+    def excess_chance(epsilon):
+        # Under (epsilon, 0)-privacy no guess is right more often than randomized response's. Delta adds a term.
+        best = stats.binom(guesses, special.expit(epsilon))
+        shortfalls = np.arange(1, right + 1)
+        steepest = np.max(np.cumsum(best.pmf(right - shortfalls)) / shortfalls, initial=0)
+        return best.sf(right - 1) + 2 * canaries * delta * steepest - (1 - confidence)
+
+    return 0.0 if excess_chance(0) >= 0 else optimize.brentq(excess_chance, 0, 50)
+
+
+@dataclass(frozen=True)
+class Audit:
+    reported: float
+    lower_bound: float
+    right: int
+    guesses: int
+
+
+def audit(*, epsilon, delta, canaries, steps, confidence, fault="none", clipping="flat"):
+    present = torch.as_tensor(np.random.default_rng().random(canaries) < 0.5)
+    items, model = dataset(present), Marked(canaries)
+    dp = DifferentialPrivacy(target_epsilon=epsilon, delta=delta, max_grad_norm=1.0, clipping=clipping)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = L.Trainer(max_steps=steps, callbacks=[dp], accelerator="cpu", enable_model_summary=False, **quiet)
+    with broken(fault):
+        trainer.fit(model, DataLoader(items, batch_size=math.ceil(RATE * len(items))))
+
+    ranked, each = present[model.marks.weight.detach()[:, 0].argsort()], int(GUESSED * canaries)
+    right = int((~ranked[:each]).sum() + ranked[-each:].sum())
+    return Audit(dp.epsilon, lower_bound(canaries, 2 * each, right, delta, confidence), right, 2 * each)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--epsilons", type=float, nargs="+", default=[1.0, 3.0])
+    parser.add_argument("--delta", type=float, default=1e-6)
+    parser.add_argument("--canaries", type=int, default=20_000)
+    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--confidence", type=float, default=0.99)
+    parser.add_argument("--clipping", default="flat")
+    options = vars(parser.parse_args())
+    if options["canaries"] * GUESSED < 1 or not 0 < options["confidence"] < 1:
+        parser.error(f"--canaries must be {1 / GUESSED:.0f} or more, and --confidence between 0 and 1")
+    logging.disable(logging.INFO)
+    warnings.filterwarnings("ignore", module="lightning")
+
+    wrong = False
+    print("| Fault | Reported epsilon | Right guesses | Lower bound |\n|---|---|---|---|")
+    for epsilon in options.pop("epsilons"):
+        for fault in FAULTS:
+            result = audit(epsilon=epsilon, fault=fault, **options)
+            print(
+                f"| {fault} | {result.reported:.2f} | {result.right} of {result.guesses} | {result.lower_bound:.2f} |"
+            )
+            wrong |= fault == "none" and result.lower_bound > result.reported
+    if wrong:
+        raise SystemExit("The audit exceeded the reported epsilon with no fault put in.")
+
+
+if __name__ == "__main__":
+    main()
