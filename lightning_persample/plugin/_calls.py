@@ -1,8 +1,8 @@
 """Calling the user's ``training_step`` on micro-batches, as the engine's objective."""
 
 import numbers
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,12 +16,10 @@ from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients._ragged import NOT_COLLATED
 from lightning_persample.plugin import _lightning
 from lightning_persample.plugin._batch import LogicalBatch
-from lightning_persample.plugin._logs import LogBuffer, local_metrics
+from lightning_persample.plugin._logs import LogBuffer
 from lightning_persample.plugin._outputs import emptied, join
-from lightning_persample.plugin._ranks import on_all_ranks
+from lightning_persample.plugin._ranks import on_all_ranks, without_collectives
 from lightning_persample.plugin._shadow import shadow
-
-_COLLECTIVES = ("all_gather", "reduce", "broadcast", "barrier")
 
 
 class StepCalls:
@@ -111,21 +109,7 @@ class StepCalls:
 
     def isolated(self) -> AbstractContextManager[None]:
         """Keep calls from waiting for other ranks, which make a different number of them."""
-        return self._without_collectives() if self._trainer.world_size > 1 else nullcontext()
-
-    @contextmanager
-    def _without_collectives(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(local_metrics(self._module))
-            refusals = {name: partial(self._refuse_collective, name) for name in _COLLECTIVES}
-            stack.enter_context(shadow(self._trainer.strategy, **refusals))
-            yield
-
-    def _refuse_collective(self, name: str, *args: Any, **kwargs: Any) -> None:
-        raise self._error(
-            f"training_step called {name}, but ranks run it different numbers of times, so they would wait for "
-            "each other for ever. Use self.log(..., sync_dist=True), or move the call to on_train_batch_end."
-        )
+        return without_collectives(self._trainer, self._error)
 
     def output(self, gradients: Mapping[Any, Tensor]) -> dict[str, Any]:
         """What Lightning gets for the batch: the samples' mean loss, whose backward pass sets ``p.grad``.

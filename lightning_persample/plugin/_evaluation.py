@@ -1,23 +1,22 @@
 """Validation, test and prediction on ragged batches."""
 
-import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch.utils.data import default_collate
 from torchmetrics import Metric
 
 from lightning_persample.gradients._ragged import NOT_COLLATED, collate
-from lightning_persample.gradients._samples import shapes
 from lightning_persample.plugin import _lightning
 from lightning_persample.plugin._feed import Intake
 from lightning_persample.plugin._loader import OpenLoader
-from lightning_persample.plugin._logs import LogBuffer, local_metrics
+from lightning_persample.plugin._logs import LogBuffer
 from lightning_persample.plugin._outputs import join
+from lightning_persample.plugin._ranks import without_collectives
 from lightning_persample.plugin._shadow import shadow
+from lightning_persample.plugin._splitting import Splitter
 
 _HOOKS = {"fit": "validation_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 
@@ -29,8 +28,11 @@ def ragged_evaluation(trainer: Trainer, stage: str, max_count: int | None) -> It
     Samples keep their order. A batch that Lightning could have collated, and that fits ``max_count``, is left whole.
     """
     hook = _HOOKS[stage]
-    split = partial(_runs, max_count=max_count)
-    intake = Intake(trainer, stage, hook, lambda _, loader: OpenLoader(loader, split, keep_samples=False))
+
+    def opened(given: Any, loader: Any) -> OpenLoader:
+        return OpenLoader(loader, Splitter(loader.collate_fn, max_count).in_order, keep_samples=False)
+
+    intake = Intake(trainer, stage, hook, opened)
     step = partial(_step, trainer, intake, getattr(trainer.strategy, hook))
     with intake.attached(), shadow(trainer.strategy, **{hook: step}):
         yield
@@ -43,7 +45,7 @@ def _step(trainer: Trainer, intake: Intake, step: Callable[..., Any], batch: Any
         return step(batch, *args)
     logs, outputs = LogBuffer(trainer.lightning_module), []
     counts: list[int] = []
-    with local_metrics(trainer.lightning_module) if trainer.world_size > 1 else nullcontext():
+    with without_collectives(trainer, RuntimeError):
         for micro in logical.drain():
             if counts:
                 batch = collate(feed.source.collate_fn, micro.samples) if micro.batch is NOT_COLLATED else micro.batch
@@ -58,15 +60,3 @@ def _step(trainer: Trainer, intake: Intake, step: Callable[..., Any], batch: Any
 def _syncs_each_call(trainer: Trainer) -> bool:
     modules = trainer.lightning_module.modules() if trainer.world_size > 1 else ()
     return any(isinstance(module, Metric) and module.dist_sync_on_step for module in modules)
-
-
-def _runs(samples: list[Any], collate_fn: Any, max_count: int | None) -> list[list[int]]:
-    """Consecutive samples: of one shape for the default collate, and of any for the user's own, which pads."""
-    key = shapes if collate_fn is default_collate else _alike
-    runs = [list(run) for _, run in itertools.groupby(range(len(samples)), lambda i: key(samples[i]))]
-    most = max_count or len(samples)
-    return [run[start : start + most] for run in runs for start in range(0, len(run), most)]
-
-
-def _alike(sample: Any) -> None:
-    return None

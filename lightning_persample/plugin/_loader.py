@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from lightning_persample.gradients._ragged import NOT_COLLATED, collate
+from lightning_persample.gradients._ragged import NOT_COLLATED, collate, stacks
 from lightning_persample.plugin._batch import LogicalBatch
 from lightning_persample.plugin._packing import Packed, Packer
 
-Split = Callable[[list[Any], Callable[[list[Any]], Any]], list[list[int]]]
-"""From samples and their collate function to the positions of each micro-batch."""
+Split = Callable[[list[Any]], list[list[int]]]
+"""From samples to the positions of each micro-batch."""
 
 _OPTIONS = (
     *("num_workers", "persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout", "in_order"),
@@ -112,7 +112,7 @@ class SampledRequests:
     limit: int | None = None
 
     def __iter__(self) -> Iterator[Request]:
-        return self._requests(iter(self.loader.batch_sampler or ()))
+        return self._requests(iter(self.loader.batch_sampler))  # type: ignore[arg-type]
 
     def _requests(self, batches: Iterator[Iterable[Any]]) -> Iterator[Request]:
         left = self.limit
@@ -130,13 +130,13 @@ class _Assemble:
     keep_samples: bool
 
     def __call__(self, samples: list[Any], indices: list[Any] | None = None, tag: Any = None) -> Any:
-        groups = self.split(samples, self.collate_fn) if samples else []
+        groups = self.split(samples) if samples else []
         collated = partial(self._collate, samples)
         if get_worker_info() is None:
             batches = [collated(g) if self.pinned or n == 0 else NOT_COLLATED for n, g in enumerate(groups)]
             return LogicalBatch.of(indices, samples, groups, batches, tag)
         # Stacking a lone sample is only a copy, and sending both would double the memory that ragged samples take.
-        spare = self.keep_samples and not self.pinned and self.collate_fn is default_collate
+        spare = self.keep_samples and not self.pinned and stacks(self.collate_fn)
         sent = [n for n, g in enumerate(groups) if n == 0 or len(g) > 1 or not spare]
         packer = Packer()
         packer.add(samples if self.keep_samples else [None] * len(samples))
@@ -203,5 +203,5 @@ def _same(batch: Any) -> Any:
     return batch
 
 
-def _no_groups(samples: list[Any], collate_fn: Any) -> list[list[int]]:
+def _no_groups(samples: list[Any]) -> list[list[int]]:
     return []

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from lightning_persample.gradients._objective import Objective
-from lightning_persample.gradients._ragged import group
 from lightning_persample.gradients._runner import Runner
 from lightning_persample.plugin import _lightning, _ranks
 from lightning_persample.plugin._batch import LogicalBatch
@@ -19,8 +18,7 @@ from lightning_persample.plugin._calls import StepCalls
 from lightning_persample.plugin._feed import Intake, takes_iterator
 from lightning_persample.plugin._loader import OpenLoader, SampledRequests
 from lightning_persample.plugin._shadow import shadow
-
-_CHECKED_SAMPLES = 16
+from lightning_persample.plugin._splitting import Splitter
 
 
 class MeanFit:
@@ -47,7 +45,8 @@ class MeanFit:
             # Lightning's sampler shuffles whatever the user's did, and repeats items to even out the ranks.
             sampler.shuffle = isinstance(given.sampler, RandomSampler)
             limit = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-        return OpenLoader(prepared, partial(group, max_count=self._micro_batch_size), SampledRequests(prepared, limit))
+        split = Splitter(prepared.collate_fn, self._micro_batch_size).by_size
+        return OpenLoader(prepared, split, SampledRequests(prepared, limit))
 
     def _training_step(self, batch: Any, *_: Any) -> dict[str, Any]:
         trainer = self._trainer
@@ -80,23 +79,14 @@ class MeanFit:
 
     def _add(self, total: "_Sum", logical: LogicalBatch, batch: Any) -> None:
         self._calls.adopt(logical, batch)
-        runner = self._runner_for(logical)
+        source = self.intake.feed.source  # type: ignore[union-attr]
+        if self._runner is None or source is not self._source:
+            self._source, self._runner = source, Runner(self._objective(source.collate_fn), mixing="share")
         for micro in logical.drain():
-            for part in runner.parts(micro):
+            for part in self._runner.parts(micro):
                 part.add_to(total.by_name(part.names, self._module), total.flat.new_ones(len(part.positions)))
                 del part
         total.count(len(logical.samples))
-
-    def _runner_for(self, logical: LogicalBatch) -> Runner:
-        """The loop, until a batch has two samples on which the graph method can be checked."""
-        source = self.intake.feed.source  # type: ignore[union-attr]
-        if self._runner is None or source is not self._source:
-            objective = self._objective(source.collate_fn)
-            if len(logical.samples) < 2:
-                return Runner(objective, method="loop", mixing="share")
-            self._source, self._runner = source, Runner(objective, mixing="share")
-            self._runner.check(logical.samples[:_CHECKED_SAMPLES])
-        return self._runner
 
     def _add_whole(self, total: "_Sum", batch: Any) -> None:
         """For a loader that hides its samples, a batch counts as one sample."""

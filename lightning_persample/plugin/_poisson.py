@@ -9,11 +9,11 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_persample.gradients._ragged import group
 from lightning_persample.plugin import _lightning
 from lightning_persample.plugin._batch import LogicalBatch
 from lightning_persample.plugin._loader import OpenLoader, Request
 from lightning_persample.plugin._population import Population
+from lightning_persample.plugin._splitting import Splitter
 from lightning_persample.privacy._dpsgd import DPSGD
 from lightning_persample.privacy._random import Randomness
 from lightning_persample.privacy._sampling import poisson_draw, sample_rate
@@ -40,10 +40,9 @@ class PoissonLoader(OpenLoader):
     ) -> None:
         self.batch_size: int = loader.batch_sampler.batch_size
         self.max_count = micro_batch_size or self.batch_size
+        self.splitter = Splitter(loader.collate_fn, self.max_count)
         # The user's generator is seeded in public, and the workers' seeds come from it.
-        super().__init__(
-            loader, partial(group, max_count=self.max_count), _Epochs(self._epoch), generator=None, in_order=True
-        )
+        super().__init__(loader, self.splitter.by_size, _Epochs(self._epoch), generator=None, in_order=True)
         self.population, self._trainer, self._dpsgd = population, trainer, dpsgd
         self._randomness = Randomness(dpsgd.settings.seed, trainer.global_rank)
         self.accumulation = trainer.accumulate_grad_batches
@@ -59,18 +58,21 @@ class PoissonLoader(OpenLoader):
 
     def __iter__(self) -> Iterator[LogicalBatch]:
         # A generator, because Lightning calls iter() before it has restored its position.
-        for batch in super().__iter__():
-            if self.loader.num_workers and isinstance(batch, LogicalBatch):
-                # The transfer hooks, which may augment, run here and not in the worker.
-                self._scramble(f"transfer/{_lightning.batches_begun(self._trainer)}", batch.tag.step)
-            yield batch
+        yield from map(self._arrived, super().__iter__())
 
-    def check_samples(self) -> list[Any]:
-        """The items on which the engine is checked: spread over the population, and the same on all ranks."""
+    def _arrived(self, batch: LogicalBatch) -> LogicalBatch:
+        if self.loader.num_workers and isinstance(batch, LogicalBatch):
+            # The transfer hooks, which may augment, run here and not in the worker.
+            self._scramble(f"transfer/{_lightning.batches_begun(self._trainer)}", batch.tag.step)
+        return batch
+
+    def check_samples(self, copies: int = 1) -> list[Any]:
+        """The items for checks, each fetched ``copies`` times: spread over the population, the same on all ranks."""
         indices = self.population.indices
-        count = max(2, min(_CHECKED_ITEMS, len(indices)))
+        count = min(_CHECKED_ITEMS, len(indices))
+        chosen = [int(indices[k * (len(indices) - 1) // max(count - 1, 1)]) for k in range(count)]
         self._scramble("check", self._dpsgd.budget.steps)
-        samples = self.fetch([int(indices[k * (len(indices) - 1) // (count - 1)]) for k in range(count)])
+        samples = self.fetch([index for index in chosen for _ in range(copies)])
         self.example = samples[0]
         return samples
 

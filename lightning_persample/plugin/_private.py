@@ -136,7 +136,7 @@ class DifferentialPrivacy(Returning):
                 attached.enter_context(_lightning.without_injected_samplers(trainer))
         if stage == "fit":
             self._fit = PrivateFit(trainer, self._dpsgd, self._method, self._micro_batch_size or strategy_size)
-            attached.enter_context(self._fit.attached(self))
+            attached.enter_context(self._fit.attached())
             resume = partial(self._resume, trainer, strategy.load_model_state_dict)
             attached.enter_context(shadow(strategy, load_model_state_dict=resume))
         attached.enter_context(ragged_evaluation(trainer, stage, strategy_size))

@@ -12,24 +12,21 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parameter import is_lazy
 
-from lightning_persample.gradients._errors import SamplesMixError
-from lightning_persample.gradients._ragged import collate, group
 from lightning_persample.gradients._runner import Runner
-from lightning_persample.gradients._snapshot import untouched
 from lightning_persample.plugin import _lightning, _ranks, _refusals
 from lightning_persample.plugin._batch import LogicalBatch
 from lightning_persample.plugin._calls import StepCalls
 from lightning_persample.plugin._closure import step_without_loss
 from lightning_persample.plugin._feed import Feed
+from lightning_persample.plugin._first_check import first_check, refuse_unequal_items
 from lightning_persample.plugin._generators import UserGenerators
-from lightning_persample.plugin._poisson import LoaderView, PoissonLoader
+from lightning_persample.plugin._poisson import LoaderView, PoissonLoader, Share
 from lightning_persample.plugin._population import read_population
 from lightning_persample.plugin._progress import Progress
 from lightning_persample.plugin._shadow import shadow
 from lightning_persample.privacy._budget import Plan
 from lightning_persample.privacy._dpsgd import DPSGD
 from lightning_persample.privacy._errors import PrivacyError, refuse
-from lightning_persample.privacy._guard import state_problems
 from lightning_persample.privacy._held import HeldState
 from lightning_persample.privacy._random import Randomness
 from lightning_persample.privacy._step import Step
@@ -47,7 +44,7 @@ class PrivateFit:
         self._feed: Feed
         self._loader: PoissonLoader
         self._checked: PoissonLoader | None = None
-        self._taken: LogicalBatch | None = None
+        self._taken: Share | None = None
         self._step: Step | None = None
         self._planned: Any = None
         self._epoch = -1
@@ -55,12 +52,12 @@ class PrivateFit:
         self.progress: Progress | None = None
 
     @contextmanager
-    def attached(self, callback: object) -> Iterator[None]:
+    def attached(self) -> Iterator[None]:
         trainer, strategy = self._trainer, self._trainer.strategy
-        if problems := _refusals.fatal_problems(trainer, callback):
+        if problems := _refusals.fatal_problems(trainer):
             if (loader := _lightning.passed_train_loader(trainer)) is not None:
                 problems += read_population(loader, trainer.world_size)[1]
-            refuse(problems + _refusals.loop_problems(trainer) + self._set_up_problems())
+            refuse(problems + _refusals.loop_problems(trainer) + _refusals.set_up_problems(trainer))
         with ExitStack() as stack:
             stack.callback(self._generators.restore)
             stack.callback(self._dpsgd.stop)
@@ -88,7 +85,7 @@ class PrivateFit:
         trainer, given = self._trainer, self._generators.call(request)
         population, problems = read_population(given, trainer.world_size)
         if problems := problems + _refusals.loop_problems(trainer):
-            problems += self._set_up_problems()
+            problems += _refusals.set_up_problems(trainer)
         facts = {}
         if population is not None:
             self._loader = loader = PoissonLoader(given, population, trainer, self._dpsgd, self._micro_batch_size)
@@ -99,7 +96,7 @@ class PrivateFit:
                 "batches in an epoch": len(loader),
                 "accumulate_grad_batches": loader.accumulation,
             }
-        self._agree(lambda: (problems, facts | self._dpsgd.settings.public()))
+        _refusals.agree(trainer, lambda: (problems, facts | self._dpsgd.settings.public()))
         self._feed = Feed(LoaderView(given, len(loader)), "max_size_cycle", lambda *_: loader)
         return self._feed
 
@@ -113,15 +110,6 @@ class PrivateFit:
             if held is not None:
                 held.undo()
 
-    def _agree(self, inspect: Callable[[], tuple[list[str], dict[str, Any]]]) -> None:
-        """Refuse on all ranks if any has a problem, or if their facts differ."""
-        problems, facts = zip(*_ranks.on_all_ranks(self._trainer, inspect), strict=True)
-        refuse(list(dict.fromkeys(itertools.chain(*problems, _refusals.disagreements(facts)))))
-
-    def _set_up_problems(self) -> list[str]:
-        module = self._module
-        return _refusals.optimization_problems(self._trainer) + _refusals.hook_problems(module) + state_problems(module)
-
     def _refuse_if_monitored(self, hook: str, name: str) -> None:
         if self._monitors and hook not in ("on_train_start", "on_train_epoch_start"):
             refuse(_refusals.monitor_problems(self._monitors, hook, [name]))
@@ -129,7 +117,6 @@ class PrivateFit:
     def _training_step(self, batch: Any, *_: Any) -> dict[str, Any]:
         trainer, logical = self._trainer, self._feed.current
         if self._checked is not self._loader:
-            self._agree(self._inspect)
             self._start()
         if logical is None:
             raise PrivacyError(f"Cannot train privately: {self._loader.why_stacked}.")
@@ -148,9 +135,9 @@ class PrivateFit:
 
     def _add(self, logical: LogicalBatch, batch: Any) -> None:
         trainer = self._trainer
-        if logical is self._taken:
+        if logical.tag is self._taken:
             refuse([f"The optimizer {type(trainer.optimizers[0]).__name__} {_refusals.REEVALUATION}"])
-        self._taken = logical
+        self._taken = logical.tag
         steady = trainer.accumulate_grad_batches == self._loader.accumulation
         if not steady or logical.tag.last == _lightning.is_accumulating(trainer):
             refuse([f"A hook {_refusals.CHANGING_ACCUMULATION}"])
@@ -167,60 +154,34 @@ class PrivateFit:
             )
         self._step.add(itertools.chain.from_iterable(map(self.runner.parts, logical.drain())))
 
-    def _inspect(self) -> tuple[list[str], dict[str, Any]]:
-        """Check a new loader's items against the model, and find all that can be known before a step."""
-        trainer, loader = self._trainer, self._loader
-        problems, samples = self._set_up_problems(), loader.check_samples()
-        objective = self._calls.objective(loader.collate_fn)
-        # Code that has only ever had batches of one may not be able to take two.
-        alone = loader.batch_size == loader.max_count == 1 and self._method == "auto"
-        if self.runner is None:
-            by_parameter = self._dpsgd.settings.clipping == "per_layer"
-            method = "loop" if alone else self._method
-            self.runner = Runner(objective, method=method, mixing="raise", by_parameter=by_parameter)
-        self.runner.objective = objective
-        with self._calls.isolated():
-            if problems:
-                self._rehearse(samples)
-            else:
-                problems += self._check(self.runner, samples)
-        problems += _refusals.monitor_problems(self._monitors, "training_step", sorted(self._calls.logs.names))
-        try:
-            self._plan(_lightning.batches_begun(trainer) - 1)
-        except PrivacyError as error:
-            problems.append(str(error))
-        trainable = [p for p in self._module.parameters() if p.requires_grad]
-        return problems, {
-            "trainable parameters": (len(trainable), sum(p.numel() for p in trainable if not is_lazy(p))),
-            "the ledger": self._dpsgd.budget.ledger.entries,
-            "the steps left": self._steps_left(_lightning.batches_begun(trainer) - 1),
-        }
-
-    def _check(self, runner: Runner, samples: list[Any]) -> list[str]:
-        trainer = self._trainer
-        reduce = partial(_ranks.sum_over_ranks, trainer)
-        try:
-            runner.check(samples)
-            self._dpsgd.start(runner, samples, rank=trainer.global_rank, world_size=trainer.world_size, reduce=reduce)
-        except (PrivacyError, SamplesMixError) as error:
-            return [str(error).removeprefix("Cannot train privately:\n- ")]
-        return []
-
-    def _rehearse(self, samples: list[Any]) -> None:
-        """Learn what ``training_step`` logs in a set-up that is refused anyway, to list those problems too."""
-        collate_fn = self._loader.collate_fn
-        alike = [samples[i] for i in group(samples, collate_fn, self._loader.max_count)[0]]
-        held = HeldState(self._module)
-        with suppress(Exception), untouched(self._module):
-            self._calls.loss(collate(collate_fn, alike), len(alike), False)
-        held.undo()
-
     def _start(self) -> None:
+        """Find all that can be known about a new loader before a step, and refuse on all ranks or on none."""
+        if self._trainer.world_size > 1:
+            refuse_unequal_items(self._trainer, self._loader)
+        _refusals.agree(self._trainer, self._inspect)
         self._checked = self._loader
         if self.progress is None and self.runner is not None:
             position = _lightning.batches_begun(self._trainer) - 1
             plan, left = self._plan(position), self._steps_left(position)
             self.progress = Progress(self._trainer, self._dpsgd, plan, self.runner.method, left)
+
+    def _inspect(self) -> tuple[list[str], dict[str, Any]]:
+        trainer, position = self._trainer, _lightning.batches_begun(self._trainer) - 1
+        with self._calls.isolated():
+            self.runner, problems = first_check(
+                trainer, self._dpsgd, self._loader, self._calls, self._method, self.runner
+            )
+        problems += _refusals.monitor_problems(self._monitors, "training_step", sorted(self._calls.logs.names))
+        try:
+            self._plan(position)
+        except PrivacyError as error:
+            problems.append(str(error))
+        trainable = [p for p in self._module.parameters() if p.requires_grad and not is_lazy(p)]
+        return problems, {
+            "trainable parameters": (len(trainable), sum(p.numel() for p in trainable)),
+            "the ledger": self._dpsgd.budget.ledger.entries,
+            "the steps left": self._steps_left(position),
+        }
 
     def _plan(self, position: int) -> Plan:
         """The plan for the rest of the fit, which has reached batch ``position`` of its epoch."""

@@ -2,7 +2,9 @@
 
 import atexit
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from subprocess import Popen
 from typing import Any, TypeVar
 
@@ -13,11 +15,14 @@ from torch import Tensor
 
 from lightning_persample.gradients._errors import SamplesMixError
 from lightning_persample.plugin import _lightning
+from lightning_persample.plugin._logs import local_metrics
+from lightning_persample.plugin._shadow import shadow
 from lightning_persample.privacy._errors import PrivacyError
 
 T = TypeVar("T")
 
 _GRACE_SECONDS = 5.0
+_COLLECTIVES = ("all_gather", "reduce", "broadcast", "barrier")
 
 
 def on_all_ranks(trainer: Trainer, work: Callable[[], T]) -> list[T]:
@@ -37,6 +42,23 @@ def on_all_ranks(trainer: Trainer, work: Callable[[], T]) -> list[T]:
         if failure is not None:
             raise failure[0](failure[1])
     return [result for result, _ in outcomes]
+
+
+@contextmanager
+def without_collectives(trainer: Trainer, error: type[Exception]) -> Iterator[None]:
+    """For code that the ranks run different numbers of times: metrics stay local, and other collectives raise."""
+
+    def refuse(name: str, *args: Any, **kwargs: Any) -> None:
+        raise error(
+            f"A step called {name}, but each rank runs it once for each of its own micro-batches, so the ranks would "
+            "wait for each other for ever. Use self.log(..., sync_dist=True), or move the call to the batch's end hook."
+        )
+
+    with ExitStack() as stack:
+        if trainer.world_size > 1:
+            stack.enter_context(local_metrics(trainer.lightning_module))
+            stack.enter_context(shadow(trainer.strategy, **{name: partial(refuse, name) for name in _COLLECTIVES}))
+        yield
 
 
 def sum_over_ranks(trainer: Trainer, flat: Tensor) -> None:

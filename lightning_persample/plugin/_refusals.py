@@ -1,6 +1,7 @@
 """The Lightning set-ups in which the guarantee cannot be kept. Each problem names its cause and the way out."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +11,11 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 from torch import nn
 
 from lightning_persample.plugin._feed import takes_iterator
+from lightning_persample.plugin._ranks import on_all_ranks
+from lightning_persample.privacy._errors import refuse
+from lightning_persample.privacy._guard import state_problems
 
-# Counters that people log in order to keep the latest checkpoints, and our own values, which epsilon covers.
+# Counters that people log in order to keep the latest checkpoints.
 _PUBLIC_NAMES = ("step", "epoch", "global_step", "current_epoch")
 
 REEVALUATION = (
@@ -24,7 +28,7 @@ CHANGING_ACCUMULATION = (
 )
 
 
-def fatal_problems(trainer: Trainer, callback: object) -> list[str]:
+def fatal_problems(trainer: Trainer) -> list[str]:
     """What must be refused in ``setup``, as it would do harm before the first batch."""
     problems = []
     strategy = trainer.strategy
@@ -40,8 +44,6 @@ def fatal_problems(trainer: Trainer, callback: object) -> list[str]:
                 f"{type(other).__name__} trains on the data and then rolls the ledger back, so its steps would go "
                 "unaccounted. Tune on public data, with a Trainer that has no DifferentialPrivacy."
             )
-        elif isinstance(other, type(callback)) and other is not callback:
-            problems.append(f"The Trainer has two {type(other).__name__} callbacks. Keep one.")
     return problems
 
 
@@ -65,7 +67,13 @@ def loop_problems(trainer: Trainer) -> list[str]:
     return problems
 
 
-def optimization_problems(trainer: Trainer) -> list[str]:
+def set_up_problems(trainer: Trainer) -> list[str]:
+    """What is wrong with the optimizer and the model as they are now."""
+    module = trainer.lightning_module
+    return _optimization_problems(trainer) + hook_problems(module) + state_problems(module)
+
+
+def _optimization_problems(trainer: Trainer) -> list[str]:
     problems = [
         f"{type(callback).__name__} {CHANGING_ACCUMULATION}"
         for callback in trainer.callbacks
@@ -103,7 +111,7 @@ def hook_problems(model: nn.Module) -> list[str]:
             if parameter is not None and parameter.requires_grad:
                 if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
                     hooked.append(f"{path}.{name}".lstrip("."))
-                if hasattr(parameter, "device_mesh"):
+                if type(parameter) is not nn.Parameter and hasattr(parameter, "device_mesh"):
                     sharded.append(f"{path}.{name}".lstrip("."))
     problems = []
     if hooked:
@@ -130,13 +138,17 @@ def monitor_problems(monitored: Sequence[tuple[str, str]], hook: str, logged: It
         "depend on it. Monitor a value that is logged during validation, on data that is not private."
         for name in logged
         for monitor, owner in monitored
-        if monitor in (name, f"{name}_step", f"{name}_epoch")
-        and name not in _PUBLIC_NAMES
-        and not name.startswith("privacy/")
+        if monitor in (name, f"{name}_step", f"{name}_epoch") and name not in _PUBLIC_NAMES
     ]
 
 
-def disagreements(ranks: Sequence[Mapping[str, Any]]) -> list[str]:
+def agree(trainer: Trainer, inspect: Callable[[], tuple[list[str], dict[str, Any]]]) -> None:
+    """Refuse on all ranks if ``inspect()`` finds a problem on any, or if the facts that it returns differ."""
+    problems, facts = zip(*on_all_ranks(trainer, inspect), strict=True)
+    refuse(list(dict.fromkeys(itertools.chain(*problems, _disagreements(facts)))))
+
+
+def _disagreements(ranks: Sequence[Mapping[str, Any]]) -> list[str]:
     """The facts on which a rank differs from rank zero."""
     problems = []
     for name, value in ranks[0].items():

@@ -57,4 +57,6 @@ def _deliver(address: int, name: str) -> None:
     path = Path(name)
     sent = pickle.loads(path.read_bytes())
     path.unlink()
-    _living[address]._receive(sent)
+    # A callback that configure_callbacks made in the child has no original.
+    if (callback := _living.get(address)) is not None:
+        callback._receive(sent)

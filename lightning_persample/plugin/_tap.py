@@ -13,6 +13,7 @@ from lightning_persample.plugin._feed import Intake
 from lightning_persample.plugin._loader import OpenLoader
 from lightning_persample.plugin._logs import local_metrics
 from lightning_persample.plugin._shadow import shadow
+from lightning_persample.plugin._splitting import whole
 from lightning_persample.plugin._strategy import PerSampleStrategy
 
 
@@ -28,7 +29,7 @@ class SampleTap:
         if isinstance(strategy, PerSampleStrategy) and strategy._fit is not None:
             self._intake = strategy._fit.intake
         else:
-            self._intake = Intake(trainer, "train", "training_step", lambda _, loader: OpenLoader(loader, _whole))
+            self._intake = Intake(trainer, "train", "training_step", lambda _, loader: OpenLoader(loader, whole))
             self._stack.enter_context(self._intake.attached())
 
     @property
@@ -77,7 +78,3 @@ def _same(value: Any = None, *args: Any, **kwargs: Any) -> Any:
 
 def _gathered(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return tensor[None]
-
-
-def _whole(samples: list[Any], collate_fn: Any) -> list[list[int]]:
-    return [list(range(len(samples)))]

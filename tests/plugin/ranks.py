@@ -4,6 +4,7 @@ Starting a process costs seconds, so one run holds many fits. Each rank writes t
 """
 
 import os
+import random
 import signal
 import sys
 from pathlib import Path
@@ -166,6 +167,7 @@ def refusals():
             loader(sampler=D.WeightedRandomSampler([1] * 12, 12) if last else None),
             private(),
         ),
+        ("differ in their data", Net(), loader(rows(seed=int(last))), private()),
         ("head.bias", hooked, loader(), private()),
         ("all_gather", Gathering(), loader(), private()),
     ]:
@@ -189,6 +191,27 @@ def shared_errors():
 class Resetting(Net):
     def on_train_epoch_start(self):
         self.head.reset_parameters()
+
+
+class Augmented(D.Dataset):
+    """Flips at random, from a generator of its own, and holds a path that differs from rank to rank."""
+
+    def __init__(self):
+        self.random = random.Random()
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        x, y = rows()[index]
+        return x + (self.random.random() < 0.5), y, f"node-{rank()}/{index}"
+
+
+def augmentation():
+    model, dp = built(), private()
+    model.loss = lambda batch: Net.loss(model, batch[:2])
+    trainer(dp).fit(model, loader(Augmented()))
+    assert dp.steps == 1
 
 
 def random_hooks():
@@ -236,7 +259,19 @@ def parent():
 
 
 SCENARIOS = {
-    "all": [updates, order, clipping_modes, noise, draws, logs, refusals, shared_errors, random_hooks, checkpoint],
+    "all": [
+        updates,
+        order,
+        clipping_modes,
+        noise,
+        draws,
+        logs,
+        refusals,
+        augmentation,
+        shared_errors,
+        random_hooks,
+        checkpoint,
+    ],
     "updates": [updates, noise, logs],
     "death": [death],
     "parent": [parent],

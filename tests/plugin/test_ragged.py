@@ -37,6 +37,7 @@ FORMS = {
     "dicts": ([{"x": x.numpy(), "y": y} for x, y in bags()], D.default_collate),
     "padded": (bags(), pad),
     "stacked": (bags(), stacking),
+    "stacked, no two alike": (bags((3, 1, 4)), stacking),
 }
 
 
@@ -76,11 +77,13 @@ def test_accumulated_batches_of_unequal_sizes_give_the_mean_over_their_samples(d
     ],
 )
 def test_the_loaders_sampler_is_honoured(options):
-    model, steps = Counter(10), []
-    model.on_before_optimizer_step = lambda _: steps.append(-model.weight.grad)
-    trainer(strategy="per_sample", max_epochs=2).fit(model, loader(range(10), **options()))
-    data = loader(range(10), **options())
-    torch.testing.assert_close(steps, [F.one_hot(batch, 10).float().mean(0) for _ in range(2) for batch in data])
+    def steps(strategy):
+        model, gradients = Counter(10), []
+        model.on_before_optimizer_step = lambda _: gradients.append(model.weight.grad.clone())
+        trainer(strategy=strategy, max_epochs=2).fit(model, loader(range(10), **options()))
+        return gradients
+
+    torch.testing.assert_close(steps("per_sample"), steps("auto"))
 
 
 class Stacked(D.Dataset):

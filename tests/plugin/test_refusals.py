@@ -270,7 +270,7 @@ def test_training_loops_and_optimizers():
     refused("LBFGS", "Adam", model=optimized_by(torch.optim.LBFGS))
     refused("not a parameter", model=optimized_by(lambda ps: torch.optim.SGD([*ps, nn.Parameter(torch.ones(1))])))
     refused("GradientAccumulationScheduler", callbacks=[GradientAccumulationScheduler({1: 2})])
-    refused("two DifferentialPrivacy", callbacks=[private()], error=RuntimeError)
+    refused("more than one", "DifferentialPrivacy", callbacks=[private()], error=RuntimeError)
 
 
 @pytest.mark.parametrize(("optimizer", "words"), [(Polyak, "value of the loss"), (Twice, "more than once")])
@@ -313,7 +313,7 @@ def test_a_sharded_strategy():
 
 
 @pytest.mark.parametrize(
-    "length", [{"max_epochs": None}, {"max_epochs": -1}, {"max_epochs": None, "max_time": "0:0:1:0"}]
+    "length", [{"max_epochs": None}, {"max_epochs": -1}, {"max_epochs": None, "max_time": "00:00:01:00"}]
 )
 def test_a_target_with_no_set_length(length):
     refused("max_epochs", dp=private(target_epsilon=3.0), **length)
