@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lightning_persample.gradients._carry import Collector
-from lightning_persample.gradients._forms import Form
+from lightning_persample.gradients._forms import Dense, Form
 from lightning_persample.gradients._layout import Axis, Scattered
 from lightning_persample.gradients._plan import Reading, Site
 from lightning_persample.gradients._precision import full_precision
@@ -126,7 +126,7 @@ class _Pass:
             return Scattered(layout.dim, count, self.tracer.owners(tap, output, grad, layout.dim))
         return layout.fit(grad.shape, count)
 
-    def _take_call(self, call: Call, forms: dict[nn.Parameter, Form]) -> None:
+    def _take_call(self, call: Call, forms: dict[nn.Parameter, Dense]) -> None:
         names = {parameter: name for name, parameter in self.reading.forward.parameters.items()}
         # The sampler of an enclosing module has answered for its parameters already.
         own = {names[parameter]: form for parameter, form in forms.items() if parameter in names}

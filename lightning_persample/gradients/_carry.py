@@ -10,7 +10,7 @@ from torch.autograd.graph import GradientEdge
 from lightning_persample.gradients._combined import Combined, Streamed, Use, Window
 from lightning_persample.gradients._forms import Common, Dense, Factored, Form, Rows
 from lightning_persample.gradients._plan import Reading
-from lightning_persample.gradients._precision import wide
+from lightning_persample.gradients._precision import wide, wide_dtype
 from lightning_persample.gradients._walk import Edge, Node, kind, shape_at, signed
 
 View = Callable[[Tensor, Node, int], Tensor]
@@ -31,7 +31,7 @@ def _piece(tensor: Tensor, node: Node, output: int) -> Tensor:
     return tensor.narrow(dim, sum(before), length)
 
 
-_RESHAPES = ("View", "UnsafeView", "ReshapeAlias", "Unsqueeze", "Squeeze", "Expand", "ToCopy", "Clone", "Alias")
+_RESHAPES = ("View", "UnsafeView", "Unsqueeze", "Squeeze", "Expand", "ToCopy", "Clone", "Alias")
 
 # Operations that only move or cast elements, replayed on a tensor without data to find which ones a tap sees.
 _VIEWS: dict[str, View] = {
@@ -87,10 +87,11 @@ class Derived(Form):
                 "These gradients pass through a reparametrisation of weights that have since changed. "
                 "Read them before the optimizer's step."
             )
-        edges, roots = [edge for edge, _ in self.roots], [form.dense() for _, form in self.roots]
-        result = roots[0].new_zeros(len(self), *self.shape)
+        edges, parameter = [edge for edge, _ in self.roots], self.leaf.variable
+        result = parameter.new_zeros(len(self), *self.shape, dtype=wide_dtype(parameter.dtype))
         for i, row in enumerate(result):
-            (gradient,) = _backpropagated(edges, [root[i] for root in roots], [self.leaf])
+            grads = [form.select(slice(i, i + 1)).dense() for _, form in self.roots]
+            (gradient,) = _backpropagated(edges, grads, [self.leaf])
             if gradient is not None:
                 row.copy_(gradient.to_dense())
         return result
@@ -128,7 +129,7 @@ class Collector:
         """One form for each parameter that was used. Call it outside a backward pass."""
         if self._common:
             ones = wide(self._common[0][1].new_ones(self.reading.forward.count))
-            self._share(*map(list, zip(*self._common, strict=True)), ones)  # type: ignore[call-arg]
+            self._share([edge for edge, _ in self._common], [grad for _, grad in self._common], ones)
         derived: dict[str, Derived] = {}
         for edge, form, how in self._computed:
             if torch.Size(form.shape).numel() == 1:

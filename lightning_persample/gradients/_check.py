@@ -1,19 +1,18 @@
 """The check: the graph method against the loop, on real samples."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from lightning_persample.gradients._backward import Outcome, backward
-from lightning_persample.gradients._diagnosis import Mismatch, Mixing, diagnose
-from lightning_persample.gradients._errors import Unplanned, Unsupported
+from lightning_persample.gradients._backward import backward
+from lightning_persample.gradients._comparison import VISIBLE, Run, first_mismatch
+from lightning_persample.gradients._diagnosis import explained
+from lightning_persample.gradients._errors import Mismatch, Unheld, Unplanned, Unsupported
 from lightning_persample.gradients._objective import Objective
-from lightning_persample.gradients._part import OnePart, Part
+from lightning_persample.gradients._part import Part
 from lightning_persample.gradients._plan import Plan, Reading, Site
-from lightning_persample.gradients._precision import squared_norms
 from lightning_persample.gradients._probe import learn
 from lightning_persample.gradients._ragged import collate
 from lightning_persample.gradients._samples import copied, extents, has_uneven_masks
@@ -21,10 +20,6 @@ from lightning_persample.gradients._still import EXTREME_LEVELS, OTHER_LEVELS, U
 from lightning_persample.gradients._trial import Trial, trial
 
 Padding = frozenset[str]
-
-TOLERANCE = 1e-4  # Relative to each parameter's gradient.
-_ROUNDING = 2e-6  # Relative to the sample's whole gradient: some parameters' gradients are zero but for rounding.
-VISIBLE = 10 * _ROUNDING  # A gradient below this share of the whole could be wrong and still pass.
 
 
 def padding_of(samples: Sequence[Any], batch: Any, *, stacked: bool) -> Padding:
@@ -57,16 +52,6 @@ class Evidence:
         return {key for seen, keys in self.taps.items() if padding <= seen for key in keys}
 
 
-@dataclass
-class _Run:
-    """The graph method's result on some samples."""
-
-    reading: Reading
-    outcome: Outcome
-    part: Part
-    finite: bool
-
-
 class Checker:
     """Builds up a plan, and the evidence that it is right."""
 
@@ -82,7 +67,6 @@ class Checker:
         objective: Objective,
         few: Sequence[Any],
         *,
-        level: float = USUAL_LEVEL,
         everyone: Sequence[Any] = (),
         until: Callable[[], bool] = lambda: True,
     ) -> None:
@@ -91,12 +75,12 @@ class Checker:
         Raises `Unsupported`, with the best explanation, if the graph method is wrong or cannot run.
         """
         for samples in (few, everyone) if len(everyone) > len(few) else (few,):
-            if self._check_at(objective, samples, level):
-                for other in EXTREME_LEVELS:
-                    self._check_at(objective, samples, other)
-                for other in OTHER_LEVELS:
+            if self._check_at(objective, samples, USUAL_LEVEL):
+                for level in *EXTREME_LEVELS, OTHER_LEVELS[self.passed % len(OTHER_LEVELS)]:
+                    self._check_at(objective, samples, level)
+                for level in OTHER_LEVELS:
                     if not until():
-                        self._check_at(objective, samples, other)
+                        self._check_at(objective, samples, level)
             if until():
                 break
 
@@ -104,15 +88,18 @@ class Checker:
         """Says whether coins were tossed. Rounding can flip a ReLU or a tie, so a mismatch is confirmed first."""
         try:
             return self._compare(objective, samples, level, torch.float32)
-        except Mismatch as mismatch:
-            failure: Unsupported = mismatch
-        except Unsupported as unsupported:
-            raise _explained(objective, samples, level, unsupported) from None
-        try:
-            return self._compare(objective, samples, level, torch.float64)
-        except Unsupported as confirmed:
-            failure = confirmed if isinstance(confirmed, Mismatch) else failure
-        raise _explained(objective, samples, level, failure) from None
+        except Unsupported as first:
+            failure = first
+        if isinstance(failure, Mismatch):
+            try:
+                return self._compare(objective, samples, level, torch.float64)
+            except Unsupported as confirmed:
+                failure = confirmed if isinstance(confirmed, Mismatch) else failure
+        failure = explained(objective, samples, level, failure)
+        # Some of NumPy's samplers reject an extreme level over and over. Such a pass vouches for nothing.
+        if level == USUAL_LEVEL or not isinstance(failure, Unheld):
+            raise failure
+        return True
 
     def _compare(self, objective: Objective, samples: Sequence[Any], level: float, dtype: torch.dtype) -> bool:
         try:
@@ -136,7 +123,7 @@ class Checker:
         self._record(run, padding)
         return wide.still.coins
 
-    def _record(self, run: _Run, padding: Padding) -> None:
+    def _record(self, run: Run, padding: Padding) -> None:
         evidence, live = self.evidence, run.outcome.live
         evidence.features |= run.reading.features
         evidence.taps.setdefault(padding, set()).update(visible_taps(run.reading, live, run.part, VISIBLE))
@@ -144,7 +131,7 @@ class Checker:
         evidence.handling |= run.outcome.handling()
         self.passed += 1
 
-    def _agreeing_run(self, trial: Trial, samples: Sequence[Any]) -> _Run | None:
+    def _agreeing_run(self, trial: Trial, samples: Sequence[Any]) -> Run | None:
         """The graph method's result, once it has matched; `None` if these samples can show nothing."""
         shares = self._shares and bool(trial.survey.batch_norms)
         known = self.evidence.summed
@@ -164,7 +151,7 @@ class Checker:
             if run is None:
                 return None
             run.part.positions = positions
-            mismatch = _first_mismatch(trial, run, samples, shares, summed)
+            mismatch = first_mismatch(trial, run, samples, shares, summed)
             if mismatch is None:
                 if not run.reading.loss.ndim and bool(run.part.squared_norms.any()):
                     self.evidence.summed = summed
@@ -175,7 +162,7 @@ class Checker:
             del run
         raise min(mismatches, key=lambda mismatch: mismatch[0])[1]
 
-    def _run(self, trial: Trial, samples: Sequence[Any], summed: bool) -> _Run | None:
+    def _run(self, trial: Trial, samples: Sequence[Any], summed: bool) -> Run | None:
         """The graph method on these samples, probing with more of them while the plan falls short."""
         shares = self._shares and bool(trial.survey.batch_norms)
         pairs = [(samples[i - 1], samples[i]) for i in reversed(range(len(samples)))]
@@ -197,74 +184,13 @@ class Checker:
                     guessed = any(layout and not layout.settled for tap in outcome.live for layout in tap.layouts)
                     if not (guessed and pairs):
                         part = Part(list(range(len(samples))), forward.parameters, outcome.forms)
-                        return _Run(reading, outcome, part, part.measure(self._by_parameter) and not outcome.mixed)
+                        return Run(reading, outcome, part, part.measure(self._by_parameter) and not outcome.mixed)
                     del reading, outcome
                 del forward
             if not pairs:
                 return None
             a, b = pairs.pop()
+            traced = self.plan.traced
             learn(self.plan, trial.forward([a, b]), trial.forward([a, b, b]))
-
-
-def _references(
-    trial: Trial, run: _Run, samples: Sequence[Any], shares: bool, summed: bool
-) -> Iterator[tuple[slice, float, dict[str, Tensor]]]:
-    """Ordinary gradients, each with the rows of the run, and their weight, that should add up to it."""
-    positions = run.part.positions
-    if shares:
-        weight = 1.0 if summed or run.reading.loss.ndim else 1 / len(positions)
-        yield slice(None), weight, trial.gradient([samples[i] for i in positions])
-    else:
-        for row, position in enumerate(positions):
-            yield slice(row, row + 1), 1.0, trial.gradient([samples[position]])
-
-
-def _first_mismatch(
-    trial: Trial, run: _Run, samples: Sequence[Any], shares: bool, summed: bool
-) -> tuple[int, Mismatch] | None:
-    """How many parameters differ, and the worst. It tests what training uses: the norms and the weighted sums."""
-    part, parameters = run.part, run.reading.forward.parameters
-    if run.outcome.mixed:
-        return 0, Mismatch("some rows of the graph belong to several samples", "Keep the samples apart.")
-    for rows, weight, gradients in _references(trial, run, samples, shares, summed):
-        expected = OnePart(0, parameters, gradients).squared_norms[0].sqrt()
-        if not bool(expected.isfinite().all()):
-            continue
-        errors = []
-        for name, parameter in parameters.items():
-            residual = gradients.pop(name, None)
-            if name in part.forms:
-                residual = torch.zeros_like(parameter) if residual is None else residual
-                residual = residual.clone(memory_format=torch.contiguous_format)
-                form = part.forms[name].select(rows)
-                with torch.no_grad():
-                    form.add_to(residual, residual.new_full((len(form),), -weight))
-            errors.append(expected.new_zeros(()) if residual is None else squared_norms(residual[None])[0].sqrt())
-        error = torch.stack(errors)
-        excess = error / (TOLERANCE * expected + _ROUNDING * expected.norm()).clamp_(min=torch.finfo(error.dtype).tiny)
-        if not shares:
-            off = (part.squared_norms[rows][0].sum().sqrt() - expected.norm()).abs()
-            excess = excess if off <= 10 * TOLERANCE * expected.norm() else excess.clamp(min=2)
-        wrong = ~(excess <= 1)
-        if bool(wrong.any()):
-            name = part.names[int(excess.nan_to_num(torch.inf).argmax())]
-            how = "; ".join(run.outcome.notes.get(name, ["it is not in the graph"]))
-            remedy = "Correct or remove that grad sampler." if "grad sampler" in how else "Please report this model."
-            return int(wrong.sum()), Mismatch(f"the gradient of '{name}' differs from the loop's ({how})", remedy)
-    return None
-
-
-def _explained(objective: Objective, samples: Sequence[Any], level: float, failure: Unsupported) -> Unsupported:
-    """The cause behind a failure. Mixing on either side of a coin outranks any other."""
-    found = []
-    for each in dict.fromkeys((level, *EXTREME_LEVELS)):
-        for dtype, tolerance in (torch.float64, TOLERANCE), (torch.float32, 100 * TOLERANCE):
-            try:
-                with trial(objective, each, dtype) as current:
-                    found.append(diagnose(current, samples, failure, tolerance))
-                break
-            except Exception:  # Not every operation runs in float64, and the loop will show an error of the model's.
-                continue
-        if not found or isinstance(found[-1], Mixing) or not current.still.coins:
-            break
-    return next((cause for cause in found if isinstance(cause, Mixing)), found[0] if found else failure)
+            for a, b in [*pairs, (a, b)] if self.plan.traced and not traced else ():  # Let each sample show its routes.
+                learn(self.plan, trial.forward([a, b]), trial.forward([a, b, b]))

@@ -49,6 +49,8 @@ def diagnose(trial: Trial, samples: Sequence[Any], failure: Unsupported, toleran
     if negligible(whole - own @ weights):
         if not isinstance(failure, Mismatch):
             return failure
+        if trial.still.exhausted:
+            return _unheld()
         return Unsupported(
             "the loss is not the mean or the sum of the samples' own losses, as when it divides by the batch's "
             f"count of tokens, or else {failure.cause}",
@@ -67,16 +69,27 @@ def diagnose(trial: Trial, samples: Sequence[Any], failure: Unsupported, toleran
             ),
             "Use replace_batch_norm(model)." if norms else "Compute each sample's loss from that sample alone.",
         )
+    if trial.still.exhausted:
+        return _unheld()
     if ragged:
         return Unsupported(
             "padding changes a sample's gradient, as when pooling or a recurrent layer sees it",
             "Mask the padding out, and return one loss a sample, of shape [B].",
         )
     return Unsupported(
-        "a sample's gradient depends on the batch's size or on its place in it, as when the loss adds a mean to a "
-        "sum or NumPy draws large random arrays",
-        "Return one loss a sample, of shape [B], and draw random numbers from torch.",
+        "a sample's gradient depends on the batch's size or on its place in it, as when the loss adds a mean to a sum",
+        "Return one loss a sample, of shape [B].",
     )
+
+
+def _unheld() -> "Unheld":
+    return Unheld(
+        "the step draws more from NumPy or random than a check can hold still", "Draw large random arrays from torch."
+    )
+
+
+class Unheld(Unsupported):
+    """The batch and its samples alone could not be given the same random draws."""
 
 
 class Mismatch(Unsupported):

@@ -101,7 +101,7 @@ class Dense(Form):
 def factoring_pays(rows: int, height: int, width: int) -> bool:
     """Whether `rows` outer products are better kept apart than added into a `[height, width]` matrix."""
     factors, matrix = rows * (height + width), height * width
-    return rows * factors < _DENSE_COST * matrix and factors < 2 * matrix or 2 * factors < matrix
+    return (rows * factors < _DENSE_COST * matrix and factors < 2 * matrix) or 2 * factors < matrix
 
 
 @dataclass

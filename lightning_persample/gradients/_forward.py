@@ -53,7 +53,8 @@ class Survey:
             fused = stack.enter_context(ExitStack())
 
             def unfuse(*_: Any) -> None:
-                for backend in torch.backends.mkldnn, torch.backends.cudnn:
+                backends: tuple[Any, ...] = (torch.backends.mkldnn, torch.backends.cudnn)
+                for backend in backends:
                     fused.callback(setattr, backend, "enabled", backend.enabled)
                     backend.enabled = False
 

@@ -19,6 +19,7 @@ def gradient_of(loss: Tensor | None, parameters: dict[str, torch.nn.Parameter]) 
     """The ordinary gradient of a loss, for the parameters that it uses. No `.grad` is left changed."""
     if loss is None:
         return {}
+    found: list[Tensor | None]
     graph, seed = walk(loss), torch.ones_like(loss)
     if not any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in graph):
         found = list(torch.autograd.grad(loss, list(parameters.values()), seed, allow_unused=True))

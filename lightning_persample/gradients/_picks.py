@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_persample.gradients._ragged import Collate, stacks
+from lightning_persample.gradients._ragged import Collate, needs_equal_shapes
 from lightning_persample.gradients._samples import fingerprint, is_finite, shapes, size
 
 _CANDIDATES = 64
@@ -15,12 +15,12 @@ def pick(samples: Sequence[Any], collate_fn: Collate, count: int) -> list[Any]:
     The shortest and the longest come first, so that a padding collate pads.
     """
     ordered = sorted(samples, key=size)
-    if stacks(collate_fn):
+    if needs_equal_shapes(collate_fn, ordered):
         alike: dict[Any, list[Any]] = {}
         for sample in ordered:
             alike.setdefault(shapes(sample), []).append(sample)
         ordered = max(alike.values(), key=len, default=[])
-    seen, novel, repeats = set(), [], []
+    seen, novel, repeats = set(), list[Any](), list[Any]()
     for sample in (ordered[:1] + ordered[:0:-1])[:_CANDIDATES]:
         if is_finite(sample):
             mark = fingerprint(sample)

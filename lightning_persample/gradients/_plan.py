@@ -23,6 +23,7 @@ Layouts = tuple[Layout | None, ...]  # One for each output of a node; `None` whe
 
 MEAN_LOSSES = ("NllLossBackward0", "NllLoss2DBackward0")
 _BATCHED, _CONSTANT = -1, -2
+_COME_AND_GO = frozenset(f"{name}Backward0" for name in ("View", "UnsafeView", "Clone", "Alias", "ToCopy"))
 _MANY_USES = 4  # An unrolled loop of any further length is nothing new.
 
 
@@ -53,6 +54,7 @@ class Reading:
     graph: Graph
     names: dict[Node, str] = field(default_factory=dict)  # The trainable parameters' nodes.
     shared: dict[Node, int] = field(default_factory=dict)  # With their keys.
+    shared_shapes: set[tuple[int, bool]] = field(default_factory=set)
     batched: set[Node] = field(default_factory=set)
     frontier: set[Node] = field(default_factory=set)  # Batched nodes with no batched input.
     taps: list[Site] = field(default_factory=list)  # The calls of modules with grad samplers come first.
@@ -82,6 +84,8 @@ class Plan:
         self.keys: dict[Hashable, int] = {}
         # For each key, one entry that holds for all its uses, or one for each use in turn.
         self.grows: dict[int, tuple[bool, ...]] = {}
+        # Shared keys, with whether the first axis had length one: positions can be `[1, T]` and later `[B, T]`.
+        self.shared_shapes: set[tuple[int, bool]] = set()
         self.layouts: dict[int, list[tuple[Layouts, ...]]] = {}
         self.traced = False  # Whether some rows are in no fixed order.
         self.corrections = 0  # How often a guessed layout proved wrong.
@@ -98,7 +102,8 @@ class Plan:
             return known[0] if len(known) == 1 else known[uses[key] - 1]
 
         reading = self.classify(forward, grows, all_terms=self.traced)
-        if any(len(self.grows[key]) not in (1, count) for key, count in uses.items()):
+        miscounted = any(len(self.grows[key]) not in (1, count) for key, count in uses.items())
+        if miscounted or not reading.shared_shapes <= self.shared_shapes:
             raise Unplanned
         for key, sites in by_key(reading.taps + reading.terms).items():
             fitting = self.fitting(key, sites, forward.count)
@@ -133,7 +138,8 @@ class Plan:
                     reading.names[node] = names[id(node.variable)]
                     shared[node] = self._key(reading.names[node])
                 continue
-            reading.features.add(name)
+            if name not in _COME_AND_GO:
+                reading.features.add(name)
             if name == "CheckpointFunctionBackward":
                 raise Unsupported(
                     "reentrant activation checkpointing hides parameters from the graph", "Pass use_reentrant=False."
@@ -143,8 +149,9 @@ class Plan:
                 if max(inputs, default=_CONSTANT) < 0:
                     continue
                 shape = shape_at((node, 0))
-                key = self._key((name, inputs, len(shape), shape[:1] == (1,)))
+                key = self._key((name, inputs, len(shape)))
                 if not grows(key, node):
+                    reading.shared_shapes.add((key, shape[:1] == (1,)))
                     shared[node] = key
                     continue
                 reading.frontier.add(node)

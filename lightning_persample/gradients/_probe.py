@@ -12,12 +12,14 @@ from lightning_persample.gradients._errors import Unsupported
 from lightning_persample.gradients._forward import Forward
 from lightning_persample.gradients._layout import Axis, Layout
 from lightning_persample.gradients._plan import Layouts, Plan, Reading, Site, by_key
-from lightning_persample.gradients._precision import squared_norms, wide
+from lightning_persample.gradients._precision import wide
 from lightning_persample.gradients._saved import SavedValues
 from lightning_persample.gradients._tap import tap_forms
 from lightning_persample.gradients._walk import Node, kind, shape_at
 
 _T = TypeVar("_T")
+_SIGNATURE = 4
+_ROUNDING = 1e-10
 _ALIKE = 1e-3  # A squared relative distance, loose enough for bfloat16.
 
 
@@ -31,13 +33,16 @@ def learn(plan: Plan, pair: Forward, triple: Forward) -> None:
     def grows(key: int, node: Node) -> bool:
         if node not in growth:
             raise _changes_with_the_batch(node)
-        verdicts.setdefault(key, []).append(growth[node])
-        return growth[node]
+        # Where rows are routed, an expert that gets none of `b`'s looks shared.
+        verdict = growth[node] or (plan.traced and plan.grows.get(key) == (True,)) or 0 in shape_at((node, 0))
+        verdicts.setdefault(key, []).append(verdict)
+        return verdict
 
     small = plan.classify(pair, grows, all_terms=True)
     verdicts.clear()
     large = plan.classify(triple, grows, all_terms=True)
     plan.grows.update({key: _collapsed(each) for key, each in verdicts.items()})
+    plan.shared_shapes |= large.shared_shapes
 
     found = _layouts(small, large)
     taps = by_key(large.taps)
@@ -142,26 +147,34 @@ def _order_of_rows(
     usual = Layout(dim, 1, None)
     if grad is None or not bool(grad.any()) or not bool(grad.isfinite().all()):
         return replace(usual, settled=False)
-    grad = wide(grad) / grad.abs().max()
-    possible = []
+    # Each row shrinks to a few numbers, so that every reading can be tried.
+    rows = (wide(grad) / grad.abs().max()).movedim(dim, 0).reshape(shape[dim], -1)
+    waves = (
+        torch.arange(rows.shape[1] * _SIGNATURE, dtype=rows.dtype, device=rows.device).square_().remainder_(97).cos_()
+    )
+    rows = rows @ waves.view(-1, _SIGNATURE)
+    possible: list[tuple[float, Layout, Axis]] = []
+    guess = Layout(dim, None, None)
     for layout in usual, Layout(dim, None, 1), *middles:
         axis = layout.fit(shape, 3)
         assert axis is not None
-        a, b, again = axis.split(grad)
-        apart, repeated, size = (float(squared_norms(values[None])) for values in (a - b, b - again, b))
-        if size == 0 == repeated:
-            return replace(layout, settled=False)
-        if repeated < _ALIKE * min(apart, size):
-            return layout
+        a, b, again = axis.split(rows, 0)
+        apart, repeated, size = torch.stack([a - b, b - again, b]).square().sum((1, 2)).tolist()
         if repeated < _ALIKE * size:
-            possible.append((layout, axis))
+            possible.append(
+                (apart / size if repeated < _ALIKE * apart and apart > _ROUNDING * size else 0, layout, axis)
+            )
+        elif size == 0 == repeated and guess.scattered:
+            guess = replace(layout, settled=False)
+    if len(possible) < 2 or any(contrast for contrast, _, _ in possible):
+        return max(possible, key=lambda each: each[0])[1] if possible else guess
 
-    # The gradient is much the same in every row, as behind a mean, so the operation's inputs have to tell.
-    def distance(candidate: tuple[Layout, Axis]) -> float:
-        a, b, again = norms(*candidate).tolist()
-        return round(abs(b - again) / (abs(a - b) + _ALIKE * b or 1), 2) - (abs(a - b) > _ALIKE * b) / 1000
+    # The gradient is the same in every row, as behind a mean, so the operation's inputs have to tell.
+    def rank(candidate: tuple[float, Layout, Axis]) -> tuple[bool, bool]:
+        a, b, again = norms(*candidate[1:]).tolist()
+        return abs(b - again) <= _ALIKE * b, abs(a - b) > _ALIKE * b
 
-    return min(possible, key=distance)[0] if possible else Layout(dim, None, None)
+    return max(possible, key=rank)[1]
 
 
 def _as_traced(site: Site, layouts: Layouts) -> Layouts:

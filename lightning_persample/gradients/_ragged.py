@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from torch import nn
 from torch.utils.data import default_collate
 
-from lightning_persample.gradients._samples import rebuilt, shapes, size
+from lightning_persample.gradients._samples import copied, rebuilt, shapes, size
+from lightning_persample.gradients._snapshot import untouched
 
 Collate = Callable[[list[Any]], Any]
 
@@ -52,16 +54,31 @@ def collate(collate_fn: Collate | None, samples: Sequence[Any]) -> Any:
         ) from error
 
 
+def needs_equal_shapes(collate_fn: Collate | None, samples: Sequence[Any]) -> bool:
+    """Whether the collate function only stacks. A user's own is tried on two of these samples that differ."""
+    if stacks(collate_fn):
+        return True
+    other = next((sample for sample in samples if shapes(sample) != shapes(samples[0])), None)
+    if other is None:
+        return False
+    try:
+        with untouched(nn.Module()):
+            collate(collate_fn, [copied(samples[0]), copied(other)])
+    except RuntimeError:
+        return True
+    return False
+
+
 def group(samples: Sequence[Any], collate_fn: Collate | None, max_count: int | None) -> list[list[int]]:
     """The positions of each micro-batch.
 
-    The default collate gets samples of equal shapes, and any other gets neighbours in size, so that it pads little.
+    A collate that only stacks gets equal shapes, and any other gets neighbours in size, so that it pads little.
     A micro-batch holds at most `max_count` samples, and no more elements than that many samples of the mean size.
     """
     if not samples:
         return []
     max_count = max_count or len(samples)
-    if stacks(collate_fn):
+    if needs_equal_shapes(collate_fn, samples):
         alike: dict[Hashable, list[int]] = {}
         for position, sample in enumerate(samples):
             alike.setdefault(shapes(sample), []).append(position)

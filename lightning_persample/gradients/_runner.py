@@ -114,7 +114,7 @@ class Runner:
         if len(micro.samples) > 1 and not self._looping:
             self._calls += 1
             if self._calls > self._next_check:
-                self._check(micro.samples, _LATER_SAMPLES if self.checks_passed else _FIRST_SAMPLES, routine=True)
+                self._check(micro.samples, _LATER_SAMPLES if self.checks_passed else _FIRST_SAMPLES)
         if len(micro.samples) > 1 and not self._looping:
             if part := self._graph_part(micro, survey, counted=True):
                 yield part
@@ -189,18 +189,15 @@ class Runner:
             self._fall_back(Unsupported(cause, "Make the step take the same path when it is run again."))
         return False
 
-    def _check(
-        self, samples: Sequence[Any], count: int, *, routine: bool = False, until: Callable[[], bool] | None = None
-    ) -> None:
+    def _check(self, samples: Sequence[Any], count: int, *, until: Callable[[], bool] | None = None) -> None:
         if self._looping:
             return
         few = pick(samples, self.objective.collate_fn, count)
         if len(few) < 2:
             self._only_singles = True
             return
-        level = self._coin.random() if routine and self.checks_passed else USUAL_LEVEL
         try:
-            self._checker.check(self.objective, few, level=level, everyone=samples, until=until or (lambda: True))
+            self._checker.check(self.objective, few, everyone=samples, until=until or (lambda: True))
         except Unsupported as failure:
             if not (self._mixing == "share" and Survey.of(self.objective.model).batch_norms):
                 with untouched(self.objective.model):  # An error of the model's own outranks any fall-back.
@@ -243,7 +240,7 @@ class Runner:
                 stacklevel=2,
             )
         if not shares and self._is_new("class weights"):
-            with trial(self.objective, USUAL_LEVEL, None), survey.uncompiled():
+            with trial(self.objective, USUAL_LEVEL, None), survey.plain_operations():
                 warn_of_class_weights(loss_alone(self.objective, copied(sample), counted=False))
 
     def _is_new(self, remark: str) -> bool:

@@ -1,6 +1,5 @@
 """Reading what autograd nodes saved, also inside checkpointed blocks."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -8,10 +7,14 @@ import torch
 from lightning_persample.gradients._plan import Site
 from lightning_persample.gradients._walk import Node
 
+_TENSOR_NAMES: dict[type, list[str]] = {}
 
-@cache
-def _tensor_names(node_type: type) -> tuple[str, ...]:
-    return tuple(name.removeprefix("_raw_saved_") for name in dir(node_type) if name.startswith("_raw_saved_"))
+
+def _tensor_names(node: Node) -> list[str]:
+    if type(node) not in _TENSOR_NAMES:
+        raw = [name for name in dir(node) if name.startswith("_raw_saved_")]
+        _TENSOR_NAMES[type(node)] = [name.removeprefix("_raw_saved_") for name in raw]
+    return _TENSOR_NAMES[type(node)]
 
 
 def _unpacker(node: Node, name: str) -> Any:
@@ -33,7 +36,7 @@ class SavedValues:
 
     def get(self, node: Node, name: str) -> Any:
         """`node._saved_<name>`, or `None` if the node has no such value."""
-        unpacker = _unpacker(node, name) if name in _tensor_names(type(node)) else None
+        unpacker = _unpacker(node, name) if name in _tensor_names(node) else None
         if unpacker is not None and unpacker in self._by_block():
             self._read_block(self._by_block().pop(unpacker))
         if name in self._read.get(node, ()):
@@ -47,7 +50,7 @@ class SavedValues:
         if self._blocks is None:
             self._blocks = {}
             for node in dict.fromkeys(tap.node for tap in self._taps):
-                for name in _tensor_names(type(node)):
+                for name in _tensor_names(node):
                     try:
                         self._blocks.setdefault(_unpacker(node, name), []).append((node, name))
                     except RuntimeError:  # Backward has been through this node and freed it.

@@ -21,10 +21,10 @@ class Snapshot:
     def __init__(self, model: nn.Module, *, generators: bool = True) -> None:
         self._undo: list[Callable[[], object]] = []
         self._generators = generators
-        devices = set()
+        devices: set[torch.device] = set()
         for module in model.modules():
             devices.update(p.device for p in module._parameters.values() if p is not None and p.is_cuda)
-            if not any(map(nn.parameter.is_lazy, module._parameters.values())):
+            if not any(isinstance(p, nn.UninitializedParameter) for p in module._parameters.values()):
                 self._undo.append(partial(_refill, vars(module), dict(vars(module))))
                 for name, value in vars(module).items():
                     if name not in _STRUCTURE:

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 USUAL_LEVEL = 0.55  # Keeps what hand-written dropout and stochastic depth would usually keep.
 EXTREME_LEVELS = (0.01, 0.99)
-OTHER_LEVELS = (0.15, 0.3, 0.45, 0.7, 0.85)
+OTHER_LEVELS = (0.15, 0.3, 0.45, 0.7, 0.85, 0.97)
 
 _WORDS = 624  # The length of a Mersenne Twister's state.
 _FEW_DRAWS = 64
@@ -44,7 +44,8 @@ def _bernoulli(out: Tensor, given: Arguments, level: float) -> None:
 
 
 def _integer(out: Tensor, given: Arguments, level: float) -> None:
-    low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to"))
+    low: Any = given.get("low", given.get("from", 0))
+    high = given.get("high", given.get("to"))
     out.fill_(0 if high is None else low + torch.as_tensor((high - low) * level).long())
 
 
@@ -94,17 +95,30 @@ def _untempered(output: int) -> int:
     return word
 
 
+class _EvenRandom(random.Random):
+    """Spends the same words on each draw, so that equal words give equal draws."""
+
+    gauss_next = property(lambda self: None, lambda self, value: None)
+
+    def _randbelow(self, n: int) -> int:
+        level = self.random()
+        # Always the last item would leave a shuffled list as it was.
+        return n - 2 if level > OTHER_LEVELS[-1] and n > 2 else int(level * n)
+
+
 class Still(TorchDispatchMode):
     """Holds the draws of torch, NumPy and `random` at one level, and undoes in-place changes to parameters.
 
     It overwrites the global generators, so use it inside a snapshot. `coins` tells whether a draw was seen that
-    could steer the code: one from Python or NumPy, or at most one for each sample.
+    could steer the code: one from Python or NumPy, or at most one for each sample. `exhausted` tells whether
+    Python or NumPy drew more than could be held.
     """
 
     def __init__(self, model: nn.Module, level: float) -> None:
         super().__init__()
         self.level = level
         self.coins = False
+        self.exhausted = False
         self._count = 1
         self._parameters = {p.untyped_storage().data_ptr() for p in model.parameters() if not nn.parameter.is_lazy(p)}
         self._overwritten: list[tuple[Tensor, Tensor]] = []
@@ -115,11 +129,21 @@ class Still(TorchDispatchMode):
         self._count = count
         words = [_untempered(int(self.level * 2**32) & 0xFFFF0000)] * _WORDS  # Zero low bits make a shuffle rotate.
         random.setstate((3, (*words, 0), None))
-        if isinstance(np.random.get_bit_generator(), np.random.MT19937):
-            np.random.set_state(("MT19937", np.array(words, dtype=np.uint32), 0))
-        yield
-        state: Any = np.random.get_state(legacy=False)
-        self.coins |= random.getstate()[1][-1] != 0 or state["state"].get("pos") != 0
+        twister = np.random.get_state(legacy=False)["bit_generator"] == "MT19937"
+        if twister:
+            np.random.set_state(("MT19937", np.array(words, dtype=np.uint32), 0, 0, 0.0))
+        python: Any = vars(random)["_inst"]  # Behind the functions of the module, however they were imported.
+        python.__class__ = _EvenRandom
+        try:
+            yield
+        finally:
+            python.__class__ = random.Random
+        states: list[Any] = [(random.getstate()[1][0], random.getstate()[1][-1])]
+        if twister:
+            state: Any = np.random.get_state()
+            states.append((state[1][0], state[2]))
+        self.exhausted |= any(first != words[0] for first, _ in states)
+        self.coins |= self.exhausted or any(position for _, position in states)
 
     def undo_changes(self) -> None:
         overwritten, self._overwritten = self._overwritten, []

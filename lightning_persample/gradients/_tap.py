@@ -41,6 +41,7 @@ def input_gradients(node: Node, slots: Slots, grads: Sequence[Tensor | None]) ->
         torch.zeros(output.shape, dtype=output.dtype, device=output.device) if grad is None else grad
         for grad, output in zip(grads, node._input_metadata, strict=True)
     ]
+    results: Any
     if isinstance(node, torch.autograd.function.BackwardCFunction):
         # A custom Function answers for all its arguments, but has edges only for those that are tensors.
         answers = node.apply(*filled)

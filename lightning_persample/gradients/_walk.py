@@ -9,16 +9,18 @@ Node = Any  # torch.autograd.graph.Node, whose saved values no type stub lists.
 Edge = tuple[Node, int]  # A node, and which output of its forward operation is meant.
 Graph = dict[Node, tuple[Edge, ...]]
 
+_DEEP, _STAGE = 5_000, 128
+
 
 def walk(output: Tensor) -> Graph:
     """Each node behind `output` with the edges to its inputs, inputs first. Linear in time, and not recursive."""
     graph: Graph = {}
     if not output.requires_grad:
         return graph
-    root = get_gradient_edge(output).node
+    root: Node = get_gradient_edge(output).node
     seen = {None, root}
     edges = root.next_functions
-    stack = [(root, edges, iter(edges))]
+    stack: list[tuple[Node, Any, Any]] = [(root, edges, iter(edges))]
     while stack:
         node, edges, remaining = stack[-1]
         for child, _ in remaining:
@@ -30,7 +32,18 @@ def walk(output: Tensor) -> Graph:
         else:
             graph[node] = edges
             stack.pop()
+    if len(graph) > _DEEP:
+        _let_go_in_stages(list(graph))
     return graph
+
+
+def _let_go_in_stages(nodes: list[Node]) -> None:
+    """torch frees nodes that Python has seen recursively, which overflows the stack on a deep graph.
+
+    Python frees nested lists without recursing deeply, so let lists hold the last references.
+    """
+    for i in range(_STAGE, len(nodes), _STAGE):
+        nodes[i].metadata[__name__] = nodes[i - _STAGE : i]
 
 
 def leaf_of(node: Node) -> Tensor | None:
@@ -40,7 +53,9 @@ def leaf_of(node: Node) -> Tensor | None:
 
 def kind(node: Node) -> str:
     """The node's name in autograd, such as `AddmmBackward0`."""
-    return type(node).__name__
+    name = type(node).__name__
+    # Which of these a reshape records depends on whether a check is watching.
+    return "ViewBackward0" if name == "ReshapeAliasBackward0" else name
 
 
 def shape_at(edge: Edge) -> tuple[int, ...]:
