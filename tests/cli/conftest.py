@@ -1,4 +1,5 @@
 import json
+import logging
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,8 @@ class Outcome:
 def command(monkeypatch, capsys):
     """Runs the command in this process, which saves the seconds that importing torch takes."""
     monkeypatch.setattr(sys, "path", list(sys.path))
+    # Hydra closes every log handler, and the one of absl would close the stream that pytest captures into.
+    monkeypatch.setattr(logging, "shutdown", lambda handlers: None)
 
     def run(*arguments):
         before = set(Path.cwd().glob("*/*/*/"))

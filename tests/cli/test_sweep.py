@@ -104,16 +104,27 @@ def test_a_killed_job_counts_and_the_sweep_goes_on(own):
     assert sweep["composed_epsilon"] == composed(sweep["jobs"])
 
 
-@pytest.mark.parametrize("privacy", ["dp_sgd", "observer"])
-def test_bags_on_two_processes_log_both_ranks_norms_in_one_run(privacy):
-    # One step takes all 32 bags, 16 a rank, so exact counts tell one rank from two.
-    exact = ["privacy.statistics=exact"] if privacy == "dp_sgd" else []
-    sizes = ["data.train_bags=32", "data.val_bags=8", "data.batch_size=16", "trainer.max_epochs=1"]
-    choices = ["experiment=bags", "trainer=multi_cpu", f"privacy={privacy}", "trainer.log_every_n_steps=1"]
-    done = in_a_process(*choices, *sizes, *exact)
+def bags_on_two_processes(count, *arguments):
+    """One step on all `count` bags. Returns the summary and the single W&B run."""
+    sizes = [f"data.train_bags={count}", "data.val_bags=8", "data.batch_size=16", "trainer.max_epochs=1"]
+    done = in_a_process("experiment=bags", "trainer=multi_cpu", "trainer.log_every_n_steps=1", *sizes, *arguments)
     assert done.returncode == 0, done.stderr
     (folder,) = Path("outputs").glob("*/*")
     summary = json.loads((folder / "summary.json").read_text())
-    assert (summary["steps"], summary["method"], summary["private"]) == (1, "graph", privacy == "dp_sgd")
-    (histogram,) = read_run(folder).series("not_private/grad_norm/histogram" if exact else "grad_norm/histogram")
+    assert (summary["steps"], summary["method"]) == (1, "graph")
+    return summary, read_run(folder)
+
+
+def test_private_bags_on_two_processes_log_both_ranks_norms():
+    summary, run = bags_on_two_processes(31, "privacy.statistics=exact")
+    assert 2.9 < summary["epsilon"] <= 3 and "grad_norm/histogram" in run.keys
+    # Shares in 31sts cannot come from one rank's 15 or 16 bags.
+    (histogram,) = run.series("not_private/grad_norm/histogram")
+    counts = [31 * share for share in histogram["values"] if share]
+    assert len(counts) > 1 and counts == pytest.approx([round(count) for count in counts])
+
+
+def test_observed_bags_on_two_processes_log_both_ranks_norms():
+    _, run = bags_on_two_processes(32, "privacy=observer")
+    (histogram,) = run.series("grad_norm/histogram")
     assert sum(histogram["values"]) == 32
