@@ -176,7 +176,7 @@ class Checker:
                 except Unplanned:
                     if not pairs:
                         raise Unsupported(
-                            "the graph changes with the batch in a way that probes of two and three samples do not show",
+                            "the graph changes with the batch in a way that probes of two and three samples miss",
                             "Keep the model's control flow independent of the batch size.",
                         ) from None
                 else:
@@ -192,5 +192,6 @@ class Checker:
             a, b = pairs.pop()
             traced = self.plan.traced
             learn(self.plan, trial.forward([a, b]), trial.forward([a, b, b]))
-            for a, b in [*pairs, (a, b)] if self.plan.traced and not traced else ():  # Let each sample show its routes.
-                learn(self.plan, trial.forward([a, b]), trial.forward([a, b, b]))
+            if self.plan.traced and not traced:  # Each sample may take other routes.
+                for one, other in *pairs, (a, b):
+                    learn(self.plan, trial.forward([one, other]), trial.forward([one, other, other]))

@@ -1,21 +1,35 @@
 """Why a batch does not hold its samples' own gradients: harmless weighting or padding, or samples that mix."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_persample.gradients._errors import Unsupported
+from lightning_persample.gradients._comparison import TOLERANCE
+from lightning_persample.gradients._errors import Mismatch, Mixing, Unheld, Unsupported
+from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients._samples import extents, variant
-from lightning_persample.gradients._trial import Trial
+from lightning_persample.gradients._still import EXTREME_LEVELS
+from lightning_persample.gradients._trial import Trial, trial
 
 _SKETCH = 1021  # A prime, so that it does not line up with any layer's width.
 
 
-class Mixing(Unsupported):
-    """The samples affect each other."""
+def explained(objective: Objective, samples: Sequence[Any], level: float, failure: Unsupported) -> Unsupported:
+    """The cause behind a failure. Mixing on either side of a coin outranks any other."""
+    found: list[Unsupported] = []
+    for each in dict.fromkeys((level, *EXTREME_LEVELS)):
+        for dtype, tolerance in (torch.float64, TOLERANCE), (torch.float32, 100 * TOLERANCE):
+            # Not every operation runs in float64, and the loop will show an error of the model's own.
+            with suppress(Exception), trial(objective, each, dtype) as current:
+                found.append(_diagnose(current, samples, failure, tolerance))
+                break
+        if not found or isinstance(found[-1], Mixing) or not current.still.coins:
+            break
+    return next((cause for cause in found if isinstance(cause, Mixing)), found[0] if found else failure)
 
 
 def _sketch(trial: Trial, samples: Sequence[Any]) -> Tensor:
@@ -28,7 +42,7 @@ def _sketch(trial: Trial, samples: Sequence[Any]) -> Tensor:
     return torch.cat(pieces)
 
 
-def diagnose(trial: Trial, samples: Sequence[Any], failure: Unsupported, tolerance: float) -> Unsupported:
+def _diagnose(trial: Trial, samples: Sequence[Any], failure: Unsupported, tolerance: float) -> Unsupported:
     """The best explanation of a failure, from ordinary gradients alone."""
     whole = _sketch(trial, samples)
 
@@ -82,18 +96,10 @@ def diagnose(trial: Trial, samples: Sequence[Any], failure: Unsupported, toleran
     )
 
 
-def _unheld() -> "Unheld":
+def _unheld() -> Unheld:
     return Unheld(
         "the step draws more from NumPy or random than a check can hold still", "Draw large random arrays from torch."
     )
-
-
-class Unheld(Unsupported):
-    """The batch and its samples alone could not be given the same random draws."""
-
-
-class Mismatch(Unsupported):
-    """The graph method ran, and its numbers differ from the loop's."""
 
 
 def _interaction(trial: Trial, samples: Sequence[Any], whole: Tensor) -> Tensor | None:

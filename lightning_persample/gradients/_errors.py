@@ -14,5 +14,17 @@ class Unsupported(Exception):
         self.remedy = remedy
 
 
+class Mismatch(Unsupported):
+    """The graph method ran, and its numbers differ from the loop's."""
+
+
+class Mixing(Unsupported):
+    """The samples affect each other."""
+
+
+class Unheld(Unsupported):
+    """The batch and its samples alone could not be given the same random draws."""
+
+
 class Unplanned(Exception):
     """The graph holds something that no probe has seen yet."""

@@ -44,7 +44,7 @@ RULES: dict[tuple[str, int], tuple[Rule, Condition]] = {}
 
 
 def rule(when: Condition = lambda node, slot, layout: True, **slots: int | tuple[int, ...]) -> Callable[[Rule], Rule]:
-    """Register a rule: `@rule(_in_the_free_axis, AddmmBackward0=(1, 2))` covers that node's second and third differentiable inputs.
+    """Register a rule: `@rule(AddmmBackward0=(1, 2))` covers that node's second and third tensor inputs.
 
     `when(node, slot, layout)` narrows it to the cases that it is right for.
     """

@@ -7,9 +7,9 @@ from contextlib import nullcontext
 from typing import Any, Literal
 
 from lightning_persample.gradients._backward import backward
-from lightning_persample.gradients._check import VISIBLE, Checker, padding_of, visible_taps
-from lightning_persample.gradients._diagnosis import Mixing
-from lightning_persample.gradients._errors import SamplesMixError, Unplanned, Unsupported
+from lightning_persample.gradients._check import Checker, padding_of, visible_taps
+from lightning_persample.gradients._comparison import VISIBLE
+from lightning_persample.gradients._errors import Mixing, SamplesMixError, Unplanned, Unsupported
 from lightning_persample.gradients._explain import explanation
 from lightning_persample.gradients._forward import Forward, Survey, run_forward
 from lightning_persample.gradients._loop import gradient_of, loss_alone, warn_of_class_weights
