@@ -1,7 +1,7 @@
 """Keeps the data out of the model's state by any way but the noisy gradient."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,11 +10,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from lightning_persample.gradients._errors import SamplesMixError
+from lightning_persample.gradients._forward import Survey
+from lightning_persample.gradients._loop import loss_alone
 from lightning_persample.gradients._ragged import collate
 from lightning_persample.gradients._runner import Runner
+from lightning_persample.gradients._samples import copied
 from lightning_persample.gradients._snapshot import untouched
 from lightning_persample.privacy._errors import refuse
-from lightning_persample.privacy._held import Changes, HeldState, Place, same
+from lightning_persample.privacy._held import Changes, HeldState, Place, WriteWatch, same, take_ownership
 from lightning_persample.privacy._random import Randomness
 
 _FROM_DATA = (
@@ -82,6 +85,7 @@ class StateGuard:
     def begin_fit(self, samples: Sequence[Any]) -> None:
         """Run the engine's first check under guard, then look for state that comes from the data."""
         refuse(state_problems(self._model))
+        take_ownership(self._model)
         try:
             self._check(samples)
         except SamplesMixError:
@@ -109,13 +113,16 @@ class StateGuard:
             for item in earlier, self._items[-1]:
                 Randomness(seed=0, rank=0).scramble_generators("rehearsal", 0, device)
                 with self.holding():
-                    loss = self._loss([item])
+                    loss = self._loss(item)
         return 0.0 if loss is None else float(loss.detach().sum())
 
-    @torch.enable_grad()
-    def _loss(self, samples: list[Any]) -> torch.Tensor | None:
+    def _loss(self, item: Any, copies: int = 1) -> torch.Tensor | None:
         objective = self._runner.objective
-        return objective.loss(collate(objective.collate_fn, samples), len(samples), False)
+        with Survey.of(self._model).uncompiled(), torch.enable_grad():
+            if copies == 1:
+                return loss_alone(objective, copied(item), counted=False)
+            batch = collate(objective.collate_fn, [copied(item) for _ in range(copies)])
+            return objective.evaluate(batch, copies, False)
 
     def begin_step(self) -> None:
         refuse(state_problems(self._model))
@@ -166,10 +173,11 @@ class StateGuard:
         # Two copies of the second item, where the model takes batches, show state that counts the samples.
         copies = 1 if self._runner.method == "loop" else 2
         outcomes = []
-        for samples in [self._items[0]], [self._items[-1]] * copies:
+        for item, count in (self._items[0], 1), (self._items[-1], copies):
             with untouched(self._model), self.holding() as held:
-                self._loss(samples)
-                written = held.written()
+                with nullcontext() if self._writes else WriteWatch(held) as watch:
+                    self._loss(item, count)
+                written = watch is None or watch.written or held.moved()
                 changes, toggled = held.undo()
             self._refuse([], toggled)
             self._writes |= written or bool(changes)

@@ -1,13 +1,18 @@
 """A model's parameters and buffers at one moment, kept so that writes to them can be seen and undone."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 Place = tuple[nn.Module, str]
 Changes = dict[Place, Tensor | None]
+
+_WORTH_MOVING = 1 << 18  # bytes
 
 
 class _Held:
@@ -21,7 +26,7 @@ class _Held:
         self.tensor = tensor
         self.requires_grad = tensor.requires_grad
         self.memory = tensor.detach()
-        self.plain = type(self.memory) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+        self.plain = _is_plain(self.memory)
         self.lazy = self.plain and _owns_memory(tensor)
         self.copy = torch._lazy_clone(self.memory) if self.lazy else self.memory.clone()
 
@@ -35,10 +40,47 @@ class _Held:
             self.tensor.data = self.memory
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_quantized
+
+
 def _owns_memory(tensor: Tensor) -> bool:
     """False where NumPy, a file or another process also sees the memory, which a copy on write would move."""
     storage = tensor.untyped_storage()
     return storage.resizable() and storage.nbytes() > 0 and not (tensor.is_cpu and storage.is_shared())
+
+
+def take_ownership(model: nn.Module) -> None:
+    """Move large weights out of memory that they do not own, such as the mapped file of a pretrained model.
+
+    They would otherwise be copied and compared at every step. Tensors that shared a storage still do.
+    """
+    moves: dict[int, torch.UntypedStorage] = {}
+    for tensor in filter(_is_plain, [*model.parameters(), *model.buffers()]):
+        storage = tensor.untyped_storage()
+        if not _owns_memory(tensor) and storage.nbytes() >= _WORTH_MOVING:
+            if storage._cdata not in moves:
+                moves[storage._cdata] = storage.clone()
+            view = tensor.storage_offset(), tensor.shape, tensor.stride()
+            tensor.data = tensor.new_empty(0).set_(moves[storage._cdata], *view)
+
+
+class WriteWatch(TorchDispatchMode):
+    """Notes whether an operation writes to held memory, even the values that it had, as a slack clamp does."""
+
+    def __init__(self, held: "HeldState") -> None:
+        super().__init__()
+        self._storages = held.storages()
+        self.written = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func._schema.is_mutable:
+            for position, argument in enumerate(func._schema.arguments):
+                if argument.alias_info is not None and argument.alias_info.is_write:
+                    given = tree_leaves(args[position] if position < len(args) else kwargs.get(argument.name))
+                    self.written |= any(_is_plain(t) and t.untyped_storage()._cdata in self._storages for t in given)
+        return func(*args, **kwargs)
 
 
 def same(left: Tensor | None, right: Tensor | None) -> bool:
@@ -67,13 +109,15 @@ class HeldState:
             if tensor is not None and not is_lazy(tensor)
         }
 
-    def written(self) -> bool:
-        """Whether anything was written to, even with the value it had, as by a clamp that does not bind yet."""
-        # The fused recurrent kernels ask for writable weights, and only read them.
+    def moved(self) -> bool:
+        """Whether any tensor was replaced or given other memory, even with the values that it had."""
         return any(
-            held.lazy and not held.untouched(held.tensor) and not isinstance(module, nn.RNNBase)
-            for (module, _), held in self._held.items()
+            getattr(module, name, None) is not held.tensor or (held.plain and not held.tensor.is_set_to(held.memory))
+            for (module, name), held in self._held.items()
         )
+
+    def storages(self) -> set[int]:
+        return {held.memory.untyped_storage()._cdata for held in self._held.values() if held.plain}
 
     def undo(self) -> tuple[Changes, list[Place]]:
         """Put everything back. Returns the values that had changed, and the places that were frozen or thawed."""

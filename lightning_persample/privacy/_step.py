@@ -75,7 +75,6 @@ class Step:
                 self._add(part)
                 del part  # frees its activations before the next is made
                 self._guard.verify(held)
-            self._guard.verify(held)
         self._open = True
 
     @torch.no_grad()

@@ -4,6 +4,7 @@ import base64
 import pickle
 import re
 from pathlib import Path
+from pprint import pformat
 
 import pytest
 import torch
@@ -67,10 +68,10 @@ def test_the_draws_reach_the_files_only_through_the_noisy_sums(monkeypatch):
 
     def stored(folder):
         logged, checkpoint = read_run(folder), torch.load(f"{folder}/last.ckpt", weights_only=True)
-        rows = [{key: value for key, value in row.items() if not key.startswith("_")} for row in logged.rows]
+        rows = [{key: value for key, value in row.items() if key[0] != "_"} for row in [*logged.rows, logged.summary]]
         texts = [next(Path(folder).rglob(name)).read_text() for name in ("metrics.csv", "history.jsonl")]
         assert "grad_norm/histogram" in logged.keys
-        return re.sub(f"/{folder}\\b", "", repr([rows, logged.config, logged.summary, checkpoint, texts]))
+        return re.sub(f"/{folder}\\b", "", pformat([rows, logged.config, checkpoint, texts]))
 
     monkeypatch.setattr(_step.Step, "release", release_fixed_sums)
     items = regression(200)

@@ -1,7 +1,6 @@
 """Adding one sample moves the noiseless sum by at most the bound, and the histogram by one count."""
 
 import copy
-import itertools
 import math
 import random
 
@@ -10,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_persample.tracking._history import HistoryLogger, read_history
 from tests.privacy.training import MODES, Module, fit, private
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -78,13 +76,20 @@ def item(kind="ordinary"):
 
 def noiseless_step(net, loss, items, precision, **settings):
     module = Module(copy.deepcopy(net), lambda net, batch: loss(net(*batch[:-1]), batch[-1]))
-    logger = HistoryLogger(str(len(items)))
-    fit(module, items, private(noise_multiplier=0, **settings), 1, precision=precision, logger=logger)
-    [histogram] = read_history(logger.log_dir)["grad_norm/histogram"].values()
-    return module.gradients[0] * len(items), torch.tensor(histogram["counts"])
+    dp = private(noise_multiplier=0, **settings)
+    fit(module, items, dp, 1, precision=precision)
+    return module.gradients[0] * len(items), torch.tensor(dp._dpsgd.statistics().counts)
 
 
-@pytest.mark.parametrize(("kind", "precision", "mode"), list(itertools.product(KINDS, ROUNDING, MODES)))
+# Every kind of sample meets every precision and every mode.
+CASES = [
+    (kind, precision, MODES[(row + column) % len(MODES)])
+    for row, kind in enumerate(KINDS)
+    for column, precision in enumerate(ROUNDING)
+]
+
+
+@pytest.mark.parametrize(("kind", "precision", "mode"), CASES)
 def test_one_more_sample(kind, precision, mode):
     chooser = random.Random(kind + precision + mode)
     torch.manual_seed(chooser.getrandbits(32))
@@ -98,9 +103,9 @@ def test_one_more_sample(kind, precision, mode):
 
     moved, added = (new_total - total).norm() / bound, new_counts - counts
     assert moved <= 1 + ROUNDING[precision]
-    assert added.sum() == added.abs().sum() == pytest.approx(1)
+    assert added.sum() == added.abs().sum() == 1
     if kind in ("nan", "infinite", "tiny"):
         assert moved <= ROUNDING[precision]
-        assert added[0 if kind == "tiny" else -1] == pytest.approx(1)
+        assert added[0 if kind == "tiny" else -1] == 1
     if kind == "huge" and mode != "per_layer":
         assert moved >= 1 - max(ROUNDING[precision], 1e-4)

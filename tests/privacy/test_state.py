@@ -173,6 +173,31 @@ def test_a_clamp_on_the_weights_that_binds_only_later_is_applied_at_every_step()
     assert module.gradients[2:] == [0.5] * 6
 
 
+@pytest.mark.parametrize("layer", ["weight_norm", "lstm"])
+def test_kernels_that_only_ask_for_writable_weights_cost_no_calls_in_empty_steps(layer):
+    def loss(net, batch):
+        calls.append(len(module.gradients))
+        return net(batch[0][:, None])[0].sum() if layer == "lstm" else net(batch[0]).sum()
+
+    net = nn.LSTM(5, 2, batch_first=True) if layer == "lstm" else nn.utils.parametrizations.weight_norm(nn.Linear(5, 2))
+    module, calls = Module(net, loss), []
+    fit(module, regression(8), private(expected_batch_size=1e-9), 3)
+    assert set(calls) == {0}
+
+
+def test_weights_mapped_from_a_file_train_and_keep_their_shared_memory():
+    table = torch.randn(100_000)
+    torch.save({"weight": table[7:17].view(2, 5), "bias": table[20:22], "alias": table[20:22]}, "weights.pt")
+    net = nn.Linear(5, 2)
+    net.register_buffer("alias", torch.zeros(2))
+    net.load_state_dict(torch.load("weights.pt", mmap=True), assign=True)
+    expected = flat(net.parameters()) - 0.1 * clipped_mean(net, regression(8), "flat", 1.0)
+    fit(Module(net), regression(8), private(noise_multiplier=0), 1)
+    torch.testing.assert_close(flat(net.parameters()), expected, rtol=0, atol=1e-6)
+    assert torch.equal(net.alias, net.bias)
+    assert net.weight.untyped_storage().resizable()  # so it is watched without being copied
+
+
 def test_buffers_that_are_only_read_raise_no_alarm():
     net = mlp()
     expected = clipped_mean(net, regression(8), "flat", 1.0)

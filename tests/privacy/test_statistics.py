@@ -46,21 +46,17 @@ def test_the_released_counts_carry_their_noise():
 
 
 def test_the_clipped_fraction_on_the_digits_at_batch_64_is_near_the_exact_one():
-    class Halted(DigitsCNN):
-        """With the weights held still, the runs see the same norms."""
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.0)
-
+    """With one seed the runs have the same draws, and the same noise to 1%, so their norms are nearly the same."""
     fractions = []
     for statistics, prefix in ("private", ""), ("exact", "not_private/"):
         torch.manual_seed(0)
-        dp = private(target_epsilon=3, total_steps=690, max_grad_norm=10, statistics=statistics, seed=1)
+        model = DigitsCNN(lr=0.175)
+        dp = private(target_epsilon=3, total_steps=690, max_grad_norm=1, statistics=statistics, seed=1)
         options = QUIET | {"logger": HistoryLogger(statistics), "log_every_n_steps": 10, "limit_val_batches": 0}
-        L.Trainer(max_steps=130, callbacks=[dp], accelerator="cpu", **options).fit(Halted(), datamodule=Digits(64))
+        L.Trainer(max_steps=200, callbacks=[dp], accelerator="cpu", **options).fit(model, datamodule=Digits(64))
         fractions.append(np.array([*read_history(statistics)[f"{prefix}grad_norm/clipped_fraction"].values()]))
     noisy, exact = fractions
-    assert 0.15 < exact.mean() < 0.85
+    assert exact[-1] < 0.8 < exact[0]
     assert 0 < np.median(np.abs(noisy - exact)) < 0.1
 
 
