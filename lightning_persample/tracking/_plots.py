@@ -16,6 +16,7 @@ from lightning_persample.tracking._history import read_history
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
     from matplotlib.figure import Figure
 
 Series = Mapping[int, Any]
@@ -71,7 +72,10 @@ def plot_run(folder: str | os.PathLike[str], metric: str = "val/accuracy", title
             _over_steps(axes["clipped"], data["clipped"], ylabel="Fraction of samples", ylim=(-0.02, 1.02))
             titles["clipped"] = "Clipped fraction" + source
         if "scale" in data:
-            _over_steps(axes["scale"], data["scale"], ylabel="Samples", yscale="log")
+            _over_steps(axes["scale"], data["scale"], ylabel="Samples")
+            if _needs_log_axis(scales := list(data["scale"].values())):
+                axes["scale"].set_yscale("log")
+                _plain_log_ticks(axes["scale"].yaxis, scales)
             titles["scale"] = "Gradient noise scale"
         if "quality" in data:
             titles["quality"] = _quality(axes["quality"], data["quality"], history.get(keys.EPSILON, {}), metric)
@@ -119,7 +123,9 @@ def plot_sweep(
         axes.grid(True)
         if composed_epsilon is not None:
             spent = f"ε = {composed_epsilon:.3g}" if math.isfinite(composed_epsilon) else "no privacy guarantee"
-            axes.set_title(f"All jobs together: {spent}")
+            axes.set_title(
+                f"{'All' if private == scored or math.isinf(composed_epsilon) else 'Private'} jobs together: {spent}"
+            )
         lines.pop("", None)
         if lines:
             figure.legend(lines.values(), map(_literal, lines), loc="outside lower center")
@@ -141,38 +147,61 @@ def _figure(path: Path, width: float, height: float) -> Iterator[Figure]:
 
 def _norms(axes: Axes, histograms: Series, median: Series, bound: Series) -> None:
     """One column a histogram, over the steps since the one before. Columns may differ in their bins."""
-    from matplotlib.colors import Normalize
+    from matplotlib.colors import LinearSegmentedColormap, Normalize
+    from matplotlib.patheffects import withStroke
 
     columns = []
     for histogram in histograms.values():
         edges, counts = np.array(histogram["edges"]), np.array(histogram["counts"])
         columns.append((edges, counts / (counts.sum() or 1)))
     densities = [shares / np.diff(edges) for edges, shares in columns]
-    scale = Normalize(0, np.quantile([density.max() for density in densities], 0.9) or 1)
+    # Set by a typical column: at the start all norms are alike, and that peak would leave the rest pale.
+    scale = Normalize(0, 1.5 * np.median([density.max() for density in densities]) or 1)
+    colours = LinearSegmentedColormap.from_list("density", ["white", "#A6CEE8", "#3D8FC6", "#0B4A85"])
     ends = [step + 1 for step in histograms]
     starts = [max(2 * ends[0] - ends[1], 0) if len(ends) > 1 else 0, *ends[:-1]]
     for start, end, (edges, _), density in zip(starts, ends, columns, densities, strict=True):
-        mesh = axes.pcolormesh([start, end], 10**edges, density[:, None], cmap="Blues", norm=scale)
+        mesh = axes.pcolormesh([start, end], 10**edges, density[:, None], cmap=colours, norm=scale)
     middles = dict(zip(histograms, np.add(starts, ends) / 2, strict=True))
-    shown = [math.log10(value) for value in bound.values()]
-    for edges, shares in columns:
-        if shares.any():
-            low, high = np.searchsorted(shares.cumsum(), [0.02, 0.98])
-            shown += [edges[low], edges[high + 1]]
     if median:
-        axes.plot([middles[step] for step in median], list(median.values()), color="black", label="Median")
+        steps, outline = [middles[step] for step in median], [withStroke(linewidth=2.2, foreground="white")]
+        marker = "o" if len(steps) == 1 else None
+        axes.plot(steps, list(median.values()), color="black", marker=marker, path_effects=outline, label="Median")
     if bound:
         values = list(bound.values())
-        steps = [starts[0], *(step + 1 for step in bound)]
-        axes.step(steps, [values[0], *values], color=RED, linestyle="--", label="Clipping bound")
+        corners = [starts[0], *(step + 1 for step in bound)]
+        axes.step(corners, [values[0], *values], color=RED, linestyle="--", label="Clipping bound")
     axes.set(xlabel="Step", ylabel="Gradient norm", yscale="log", xlim=(starts[0], ends[-1]))
-    if shown:
-        axes.set_ylim(10 ** (min(shown) - 0.2), 10 ** (max(shown) + 0.2))
+    axes.set_ylim(_norm_range(columns, [*median.values(), *bound.values()]))
     axes.locator_params(axis="x", integer=True)
     if median or bound:
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0.1)
     bar = axes.figure.colorbar(mesh, ax=axes, pad=0.015, aspect=18, extend="max", label="Share of samples per decade")
     bar.outline.set_linewidth(0.6)  # type: ignore[operator]
+
+
+def _norm_range(columns: Sequence[tuple[np.ndarray, np.ndarray]], lines: Sequence[float]) -> tuple[float, float]:
+    """Holds the lines and the bulk of most columns. Noise leaves a little in the farthest bins, so not all of them."""
+    shown = [math.log10(value) for value in lines if value > 0]
+    bulks = [
+        edges[np.searchsorted(shares.cumsum(), [0.1, 0.9]) + np.arange(2)] for edges, shares in columns if shares.any()
+    ]
+    if bulks:
+        lows, highs = zip(*bulks, strict=True)
+        shown += [np.quantile(lows, 0.2), np.quantile(highs, 0.8)]
+    return 10 ** (min(shown, default=0) - 0.6), 10 ** (max(shown, default=0) + 0.6)
+
+
+def _needs_log_axis(values: Sequence[float]) -> bool:
+    return 0 < 3 * min(values) < max(values)
+
+
+def _plain_log_ticks(axis: Axis, values: Sequence[float]) -> None:
+    from matplotlib.ticker import LogLocator, NullFormatter
+
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(values) < 1e3 * min(values) else (1,)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(NullFormatter())
 
 
 def _over_steps(axes: Axes, series: Series, **settings: Any) -> None:
@@ -187,11 +216,12 @@ def _over_steps(axes: Axes, series: Series, **settings: Any) -> None:
 def _quality(axes: Axes, values: Series, epsilons: Series, metric: str) -> str:
     """Draws the metric against epsilon, or against the step where there is none. Returns the panel's title."""
     name = _metric_name(metric)
-    points = [(epsilons[step], value) for step, value in values.items() if _is_finite(epsilons.get(step))]
+    # The logged epsilon is an upper bound that rises in jumps. It is tightest for the last validation that shares it.
+    points = {epsilons[step]: value for step, value in values.items() if _is_finite(epsilons.get(step))}
     if not points:
         _over_steps(axes, values, ylabel=name)
         return "Quality"
-    axes.plot(*zip(*points, strict=True), color=BLUE, marker="o" if len(points) <= 40 else None)
+    axes.plot(list(points), list(points.values()), color=BLUE, marker="o" if len(points) <= 40 else None)
     axes.set(xlabel="Privacy spent, ε", ylabel=name)
     axes.set_xlim(left=0)
     axes.grid(True)
@@ -203,14 +233,10 @@ def _epsilon_axis(axes: Axes, epsilons: Sequence[float], deltas: set[float | Non
     axes.set_xlabel("Privacy spent, ε" + (f" (δ = {delta:g})" if delta else ""))
     if not epsilons:
         axes.set_xticks([])
-    elif min(epsilons) > 0 and max(epsilons) > 3 * min(epsilons):
-        from matplotlib.ticker import LogLocator
-
+    elif _needs_log_axis(epsilons):
         axes.set_xscale("log")
         axes.set_xlim(min(epsilons) / 1.3, max(epsilons) * 1.3)
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(epsilons) < 1e3 * min(epsilons) else (1,)))
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.tick_params(axis="x", which="minor", labelbottom=False)
+        _plain_log_ticks(axes.xaxis, epsilons)
 
 
 def _means(points: Sequence[tuple[float, float]]) -> tuple[list[float], list[float]]:

@@ -1,5 +1,7 @@
 """A small classifier, and short fits of it that log."""
 
+from pathlib import Path
+
 import lightning as L
 import torch
 import wandb
@@ -32,9 +34,10 @@ def private(**settings):
     )
 
 
-def wandb_logger(folder=".", settings=None, **arguments):
+def wandb_logger(settings=None, **arguments):
+    # An absolute folder, because W&B's background process keeps the working directory of its first run.
     quiet = {"x_disable_stats": True, "x_disable_meta": True, "disable_git": True, "console": "off"}
-    return WandbLogger(save_dir=folder, settings=wandb.Settings(**quiet, **(settings or {})), **arguments)
+    return WandbLogger(save_dir=Path.cwd(), settings=wandb.Settings(**quiet, **(settings or {})), **arguments)
 
 
 def quiet_trainer(*callbacks, **arguments):
