@@ -16,7 +16,7 @@ from lightning_persample.plugin._logs import LogBuffer
 from lightning_persample.plugin._outputs import join
 from lightning_persample.plugin._ranks import without_collectives
 from lightning_persample.plugin._shadow import shadow
-from lightning_persample.plugin._splitting import Splitter
+from lightning_persample.plugin._splitting import in_order
 
 _HOOKS = {"fit": "validation_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 
@@ -30,7 +30,8 @@ def ragged_evaluation(trainer: Trainer, stage: str, max_count: int | None) -> It
     hook = _HOOKS[stage]
 
     def opened(given: Any, loader: Any) -> OpenLoader:
-        return OpenLoader(loader, Splitter(loader.collate_fn, max_count).in_order, keep_samples=False)
+        split = partial(in_order, collate_fn=loader.collate_fn, max_count=max_count)
+        return OpenLoader(loader, split, keep_samples=False)
 
     intake = Intake(trainer, stage, hook, opened)
     step = partial(_step, trainer, intake, getattr(trainer.strategy, hook))

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_persample.gradients._errors import SamplesMixError
-from lightning_persample.gradients._ragged import collate, group, stacks
+from lightning_persample.gradients._ragged import collate
 from lightning_persample.gradients._runner import Runner
 from lightning_persample.gradients._snapshot import untouched
 from lightning_persample.plugin import _contents, _ranks, _refusals
@@ -25,18 +25,13 @@ def first_check(
     problems, samples = _refusals.set_up_problems(trainer), loader.check_samples()
     # Code that has only ever had batches of one may not be able to take two.
     alone = loader.batch_size == loader.max_count == 1
-    if not (stacks(loader.collate_fn) or loader.splitter.takes(samples)):
-        # The engine takes any collate function but the default for one that pads.
-        alike = max(group(samples, None, None), key=len)
-        alone |= len(alike) == 1
-        samples = samples if alone else [samples[position] for position in alike]
     objective = calls.objective(loader.collate_fn)
     if runner is None:
         method = "loop" if alone and method == "auto" else method
         runner = Runner(objective, method=method, mixing="raise", by_parameter=dpsgd.settings.clipping == "per_layer")
     runner.objective = objective
     if problems:
-        _rehearse(runner, [samples[position] for position in loader.splitter.by_size(samples)[0]])
+        _rehearse(runner, [samples[position] for position in loader.split(samples)[0]])
         return runner, problems
     try:
         reduce = partial(_ranks.sum_over_ranks, trainer)

@@ -94,7 +94,7 @@ class OpenLoader:
     def _inner(self) -> DataLoader:
         loader = self.loader
         if isinstance(loader.dataset, IterableDataset):
-            batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+            batching: dict[str, Any] = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
             return DataLoader(loader.dataset, collate_fn=self._assemble, **batching, **self._options())
         read = _Reader(loader.dataset, self._assemble)
         return DataLoader(read, batch_size=None, sampler=self._requests, collate_fn=_same, **self._options())

@@ -113,7 +113,8 @@ class LogBuffer:
                 _lightning.set_step_value(entry.metric, None if value is None else torch.as_tensor(value))
                 value = entry.metric
             if value is not None:
-                self._module.log(name, value, **entry.options | {"batch_size": sum(entry.counts) or 1})
+                entry.options["batch_size"] = sum(entry.counts) or 1
+                self._module.log(name, value, **entry.options)
 
 
 def _find(module: LightningModule, path: str) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from lightning_persample.gradients._objective import Objective
+from lightning_persample.gradients._ragged import group
 from lightning_persample.gradients._runner import Runner
 from lightning_persample.plugin import _lightning, _ranks
 from lightning_persample.plugin._batch import LogicalBatch
@@ -18,7 +19,6 @@ from lightning_persample.plugin._calls import StepCalls
 from lightning_persample.plugin._feed import Intake, takes_iterator
 from lightning_persample.plugin._loader import OpenLoader, SampledRequests
 from lightning_persample.plugin._shadow import shadow
-from lightning_persample.plugin._splitting import Splitter
 
 
 class MeanFit:
@@ -45,7 +45,7 @@ class MeanFit:
             # Lightning's sampler shuffles whatever the user's did, and repeats items to even out the ranks.
             sampler.shuffle = isinstance(given.sampler, RandomSampler)
             limit = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-        split = Splitter(prepared.collate_fn, self._micro_batch_size).by_size
+        split = partial(group, collate_fn=prepared.collate_fn, max_count=self._micro_batch_size)
         return OpenLoader(prepared, split, SampledRequests(prepared, limit))
 
     def _training_step(self, batch: Any, *_: Any) -> dict[str, Any]:

@@ -17,7 +17,7 @@ def join(outputs: Sequence[Any], counts: Sequence[int], *, average: bool = True)
     their shapes differ. Scalars are averaged over the samples, unless ``average`` is false. Anything else is listed
     by micro-batch.
     """
-    first = outputs[0]
+    first, kind = outputs[0], type(outputs[0])
     if len(outputs) == 1 or all(output is None for output in outputs):
         return first
     if any(type(output) is not type(first) for output in outputs):
@@ -30,10 +30,10 @@ def join(outputs: Sequence[Any], counts: Sequence[int], *, average: bool = True)
         return _join_arrays(outputs, counts, average)
     if isinstance(first, Mapping) and all(output.keys() == first.keys() for output in outputs):
         joined = {key: entry([output[key] for output in outputs]) for key in first}
-        return type(first)(**joined) if dataclasses.is_dataclass(first) else joined  # type: ignore[operator]
+        return type(first)(**joined) if dataclasses.is_dataclass(first) else joined
     if dataclasses.is_dataclass(first):
         names = [field.name for field in dataclasses.fields(first) if field.init]
-        return type(first)(**{name: entry([getattr(output, name) for output in outputs]) for name in names})
+        return kind(**{name: entry([getattr(output, name) for output in outputs]) for name in names})
     if isinstance(first, (list, tuple)):
         if _lists_samples(outputs, counts):
             return type(first)(item for output in outputs for item in output)

@@ -9,11 +9,11 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, DistributedSampler
 
+from lightning_persample.gradients._ragged import group
 from lightning_persample.plugin import _lightning
 from lightning_persample.plugin._batch import LogicalBatch
 from lightning_persample.plugin._loader import OpenLoader, Request
 from lightning_persample.plugin._population import Population
-from lightning_persample.plugin._splitting import Splitter
 from lightning_persample.privacy._dpsgd import DPSGD
 from lightning_persample.privacy._random import Randomness
 from lightning_persample.privacy._sampling import poisson_draw, sample_rate
@@ -40,9 +40,9 @@ class PoissonLoader(OpenLoader):
     ) -> None:
         self.batch_size: int = loader.batch_sampler.batch_size
         self.max_count = micro_batch_size or self.batch_size
-        self.splitter = Splitter(loader.collate_fn, self.max_count)
+        self.split = partial(group, collate_fn=loader.collate_fn, max_count=self.max_count)
         # The user's generator is seeded in public, and the workers' seeds come from it.
-        super().__init__(loader, self.splitter.by_size, _Epochs(self._epoch), generator=None, in_order=True)
+        super().__init__(loader, self.split, _Epochs(self._epoch), generator=None, in_order=True)
         self.population, self._trainer, self._dpsgd = population, trainer, dpsgd
         self._randomness = Randomness(dpsgd.settings.seed, trainer.global_rank)
         self.accumulation = trainer.accumulate_grad_batches
@@ -81,7 +81,7 @@ class PoissonLoader(OpenLoader):
         return self.fetch([int(self.population.indices[0])])[0]
 
     def _ordinary_length(self) -> int:
-        batches = self.loader.batch_sampler
+        batches: Any = self.loader.batch_sampler
         if not _lightning.injects_samplers(self._trainer) or isinstance(batches.sampler, DistributedSampler):
             return len(batches)
         share = math.ceil(len(batches.sampler) / self._trainer.world_size)

@@ -198,5 +198,5 @@ class PrivateFit:
         limits = [] if trainer.max_steps == -1 else [trainer.max_steps - trainer.global_step]
         if trainer.max_epochs not in (None, -1) and _lightning.max_epochs_was_set(trainer):
             steps_in_epoch = math.ceil(trainer.num_training_batches / accumulation)
-            limits.append(steps_in_epoch * (trainer.max_epochs - trainer.current_epoch) - position // accumulation)  # type: ignore[operator]
+            limits.append(steps_in_epoch * (trainer.max_epochs - trainer.current_epoch) - position // accumulation)
         return min(limits, default=None)

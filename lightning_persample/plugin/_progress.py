@@ -33,7 +33,7 @@ class Progress:
         self._unlogged = True
 
     def after_batch(self) -> None:
-        every = self._trainer.log_every_n_steps
+        every = self._trainer.log_every_n_steps  # type: ignore[attr-defined]
         if every and self._trainer.global_step % every == 0:
             self._write(self._dpsgd.budget.live_epsilon)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, GradientAccumulationScheduler, LearningRateFinder
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from torch import nn
@@ -38,7 +38,7 @@ def fatal_problems(trainer: Trainer) -> list[str]:
             f"{type(strategy).__name__} shards the model or reduces gradients by itself, before they can be clipped. "
             "Use strategy=PerSampleStrategy()."
         )
-    for other in trainer.callbacks:
+    for other in _callbacks(trainer):
         if isinstance(other, (LearningRateFinder, BatchSizeFinder)):
             problems.append(
                 f"{type(other).__name__} trains on the data and then rolls the ledger back, so its steps would go "
@@ -59,9 +59,9 @@ def loop_problems(trainer: Trainer) -> list[str]:
         problems.append(
             f"{name}.training_step takes dataloader_iter and fetches its own batches. Let it take (batch, batch_idx)."
         )
-    if trainer.overfit_batches:
+    if batches := trainer.overfit_batches:  # type: ignore[attr-defined]
         problems.append(
-            f"overfit_batches={trainer.overfit_batches} repeats fixed batches, but each step must be a new draw. "
+            f"overfit_batches={batches} repeats fixed batches, but each step must be a new draw. "
             "Train on a small Subset."
         )
     return problems
@@ -76,7 +76,7 @@ def set_up_problems(trainer: Trainer) -> list[str]:
 def _optimization_problems(trainer: Trainer) -> list[str]:
     problems = [
         f"{type(callback).__name__} {CHANGING_ACCUMULATION}"
-        for callback in trainer.callbacks
+        for callback in _callbacks(trainer)
         if isinstance(callback, GradientAccumulationScheduler)
     ]
     if getattr(trainer.precision_plugin, "scaler", None) is not None:
@@ -126,7 +126,7 @@ def hook_problems(model: nn.Module) -> list[str]:
 
 def monitors(trainer: Trainer) -> list[tuple[str, str]]:
     """Each monitored name, and the class that acts on it."""
-    found = [(getattr(callback, "monitor", None), callback) for callback in trainer.callbacks]
+    found = [(getattr(callback, "monitor", None), callback) for callback in _callbacks(trainer)]
     found += [(config.monitor, config.scheduler) for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
     return [(name, type(owner).__name__) for name, owner in found if isinstance(name, str)]
 
@@ -159,6 +159,10 @@ def _disagreements(ranks: Sequence[Mapping[str, Any]]) -> list[str]:
                 "Give all ranks the same settings, model and data, and seed any random_split with a generator."
             )
     return problems
+
+
+def _callbacks(trainer: Trainer) -> list[Callback]:
+    return trainer.callbacks  # type: ignore[attr-defined]
 
 
 def _some(paths: Sequence[str]) -> str:
