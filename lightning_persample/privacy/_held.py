@@ -31,7 +31,8 @@ class _Held:
         self.copy = torch._lazy_clone(self.memory) if self.lazy else self.memory.clone()
 
     def untouched(self, now: Tensor | None) -> bool:
-        return self.lazy and now is self.tensor and now.is_set_to(self.memory) and torch._C._is_cow_tensor(now)
+        in_place = self.lazy and now is self.tensor and now.is_set_to(self.memory)
+        return in_place and torch._C._is_cow_tensor(now)  # type: ignore[attr-defined]
 
     def put_back(self) -> None:
         if not same(self.memory, self.copy):
@@ -101,7 +102,7 @@ class HeldState:
     def __init__(self, model: nn.Module, stateful: Iterable[nn.Module] = ()) -> None:
         self._attributes = {module: dict(vars(module)) for module in stateful}
         tables = ((module, table) for module in model.modules() for table in (module._parameters, module._buffers))
-        self._tables = [(module, table, dict(table)) for module, table in tables]
+        self._tables: list[tuple[nn.Module, dict, dict]] = [(module, table, dict(table)) for module, table in tables]
         self._held = {
             (module, name): _Held(tensor)
             for module, _, entries in self._tables
