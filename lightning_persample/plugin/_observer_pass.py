@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,6 +22,10 @@ from lightning_persample.plugin._tap import SampleTap
 from lightning_persample.privacy._held import HeldState
 
 
+class _Skipped(BaseException):
+    """The step gave no loss for the whole batch. Not an Exception, which the engine would take for a failure."""
+
+
 class ExtraPass:
     """Computes per-sample gradients in one fit. It starts from the random state that the real pass will start from."""
 
@@ -30,13 +34,13 @@ class ExtraPass:
         self._module = trainer.lightning_module
         self.runner: Runner | None = None
         self._stand_in: tuple[Any, Any] | None = None
-        self._had_loss = False
+        self._without_loss = 0  # counts down the batch's samples that turn out to have no loss
 
     def run(self, logical: LogicalBatch, batch: Any) -> SampleGradients | None:
         """The gradients of `logical`'s samples, or None if the step has no loss. `batch` is what the step will get."""
         micros = [MicroBatch(micro.positions, micro.samples) for micro in logical.micros]
-        self._had_loss = False
-        with ExitStack() as stack:
+        self._without_loss = len(logical.samples)
+        with suppress(_Skipped), ExitStack() as stack:
             stack.callback(HeldState(self._module).undo)  # a step may write to weights, as to a moving average
             stack.callback(setattr, self, "_stand_in", None)
             snapshot = stack.enter_context(untouched(self._module))
@@ -49,8 +53,8 @@ class ExtraPass:
                 micros[0].batch = collate(self._tap.objective.collate_fn, micros[0].samples)
                 self._stand_in = micros[0].batch, copied(batch)
                 snapshot.restore()
-            gradients = self._runner().gradients(micros)
-        return gradients if self._had_loss else None
+            return self._runner().gradients(micros)
+        return None
 
     def _runner(self) -> Runner:
         objective = replace(self._tap.objective, loss=self._loss)  # a reloaded loader may collate differently
@@ -64,5 +68,8 @@ class ExtraPass:
         if counted and self._stand_in is not None and batch is self._stand_in[0]:
             call = partial(self._tap.arrived_loss, self._stand_in[1], count)
         loss = call() if self._module.automatic_optimization else first_backward_loss(self._module, call)
-        self._had_loss |= counted and loss is not None
+        if loss is None and counted:
+            self._without_loss -= count
+            if not self._without_loss:
+                raise _Skipped
         return loss

@@ -143,7 +143,7 @@ def _positions(indices: Sequence[Any] | None, dataset_size: int) -> Tensor | Non
     """The indices as places in the dataset; None where it is a stream, or is indexed by keys of its own."""
     if indices is None:
         return None
-    plain = [index.tolist() if isinstance(index, Tensor) else index for index in indices]
+    plain: list[Any] = [index.tolist() if isinstance(index, Tensor) else index for index in indices]
     if not all(isinstance(index, Integral) and 0 <= int(index) < dataset_size for index in plain):
         return None
     return torch.tensor([int(index) for index in plain], dtype=torch.long)

@@ -48,7 +48,7 @@ def log_table(trainer: Trainer, key: str, columns: Sequence[str], rows: Sequence
 def _for_wandb(histogram: Histogram) -> Any:
     import wandb
 
-    return wandb.Histogram(np_histogram=(histogram.counts, histogram.edges))
+    return wandb.Histogram(np_histogram=(np.array(histogram.counts), np.array(histogram.edges)))
 
 
 def _for_tensorboard(histogram: Histogram) -> dict[str, Any]:

@@ -177,7 +177,7 @@ def _norms(axes: Axes, histograms: Series, median: Series, bound: Series) -> Non
     if median or bound:
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0.1)
     bar = axes.figure.colorbar(mesh, ax=axes, pad=0.015, aspect=18, extend="max", label="Share of samples per decade")
-    bar.outline.set_linewidth(0.6)  # type: ignore[operator]
+    bar.outline.set_linewidth(0.6)
 
 
 def _norm_range(columns: Sequence[tuple[np.ndarray, np.ndarray]], lines: Sequence[float]) -> tuple[float, float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 from lightning_persample.tracking import _keys as keys
 
@@ -31,7 +32,8 @@ def create_workspace(
     final_epsilon, final_metric = panels.SummaryMetric(keys.EPSILON), panels.SummaryMetric(metric)
     settings = [panels.Config(key) for key in (keys.MAX_GRAD_NORM, keys.NOISE_MULTIPLIER)]
     quantiles = [keys.quantile_key(quantile) for quantile in keys.QUANTILES]
-    sections = {
+    columns: list[Any] = [*settings, final_epsilon, final_metric]
+    sections: dict[str, list[Any]] = {
         "Privacy": [
             panels.LinePlot(title="Quality against epsilon", x=keys.EPSILON, y=[metric]),
             over_steps("Epsilon", keys.EPSILON),
@@ -52,10 +54,7 @@ def create_workspace(
             panels.ScatterPlot(title="Final quality against epsilon", x=final_epsilon, y=final_metric, log_x=True),
             panels.ParallelCoordinatesPlot(
                 title="Settings and results",
-                columns=[
-                    panels.ParallelCoordinatesPlotColumn(metric=column)
-                    for column in (*settings, final_epsilon, final_metric)
-                ],
+                columns=[panels.ParallelCoordinatesPlotColumn(metric=column) for column in columns],
             ),
         ],
     }

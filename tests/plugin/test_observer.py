@@ -134,7 +134,19 @@ class MovingAverage(Stateful):
 
 class Skipping(Stateful):
     def training_step(self, batch, batch_idx):
-        return None if batch_idx == 1 else super().training_step(batch, batch_idx)
+        loss = super().training_step(batch, batch_idx)
+        return None if batch_idx == 1 else loss
+
+
+class Thawing(Stateful):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.net[0].requires_grad_(self.global_step >= 3)
+
+
+class Gathering(Stateful):
+    def training_step(self, batch, batch_idx):
+        self.log("labels", self.all_gather(batch[1]).float().mean(), sync_dist=True)
+        return super().training_step(batch, batch_idx)
 
 
 class Consuming(Stateful):
@@ -170,6 +182,10 @@ SET_UPS = {
     "lbfgs": (SecondOrder, dict),
     "moving average": (MovingAverage, dict),
     "skipped batch": (Skipping, dict),
+    "skipped batch with batch norm": (lambda: Skipping(nn.BatchNorm1d(8)), dict),
+    "lazy layer": (lambda: Stateful(nn.LazyLinear(8)), dict),
+    "spectral norm": (lambda: Stateful(nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))), dict),
+    "thawed layer": (Thawing, lambda: {"reload_dataloaders_every_n_epochs": 1}),
     "changed batch": (Consuming, dict),
 }
 
@@ -267,7 +283,7 @@ def test_a_steps_statistics_cover_all_of_its_batches_and_ranks(tmp_path, argumen
 def test_stock_ddp_trains_the_same_with_it():
     def weights(*callbacks):
         torch.manual_seed(0)
-        model = Stateful(nn.BatchNorm1d(8))
+        model = Gathering(nn.BatchNorm1d(8))
         trainer = quiet_trainer(Seed(), *callbacks, devices=2, strategy="ddp_fork", accumulate_grad_batches=2)
         trainer.fit(model, DataLoader(dataset(), batch_size=4, shuffle=True))
         return model.state_dict()
@@ -316,6 +332,11 @@ class Pooling(Classifier):
         return self.net(batch).mean(1).square().sum(1).mean()
 
 
+def bag_norms(model, bags):
+    alone = [torch.autograd.grad(model.training_step(bag[None], 0), list(model.parameters())) for bag in bags]
+    return torch.stack([nn.utils.get_total_norm(gradients) for gradients in alone])
+
+
 def padded(bags):
     return pad_sequence(bags, batch_first=True)
 
@@ -325,8 +346,32 @@ def test_a_model_that_sees_padding_is_observed_on_unpadded_samples():
     bags = [torch.randn(rows, 4) for rows in (3, 9, 1, 5)]
     with pytest.warns(UserWarning, match="padd"):
         quiet_trainer(observer).fit(model, DataLoader(bags, batch_size=4, collate_fn=padded))
-    alone = [torch.autograd.grad(model.training_step(bag[None], 0), list(model.parameters())) for bag in bags]
-    torch.testing.assert_close(observer.item_norms, torch.stack([nn.utils.get_total_norm(each) for each in alone]))
+    torch.testing.assert_close(observer.item_norms, bag_norms(model, bags))
+
+
+def test_ragged_samples_on_two_ranks_of_which_one_runs_out():
+    model, observer = Pooling(lr=0), PerSampleGradients(grad_sample=True)
+    bags = [torch.randn(rows, 4) for rows in (3, 9, 1, 5, 3)]
+    trainer = quiet_trainer(observer, devices=2, strategy=PerSampleStrategy(start_method="fork"))
+    trainer.fit(model, DataLoader(bags, batch_size=2))
+    torch.testing.assert_close(observer.item_norms, bag_norms(model, bags))
+
+
+@pytest.mark.parametrize("method", ["auto", "loop"])
+def test_a_skipped_batch_is_not_taken_for_zero_gradients(method):
+    observer = PerSampleGradients(every_n_steps=1, method=method)
+    quiet_trainer(observer, max_epochs=1).fit(Skipping(), DataLoader(dataset(), batch_size=12))
+    assert observer.item_norms.isnan().tolist() == [False] * 12 + [True] * 12
+    assert observer.latest is None
+
+
+def test_an_item_with_a_non_finite_gradient_ranks_first():
+    items, observer = dataset(), PerSampleGradients(every_n_steps=1)
+    items.tensors[0][20] = torch.nan
+    quiet_trainer(observer, max_epochs=1, logger=HistoryLogger(".")).fit(Classifier(), DataLoader(items, batch_size=24))
+    assert observer.item_norms.isfinite().sum() == 23
+    assert observer.item_norms[20] == torch.inf
+    assert read_history(".")["grad_norm/histogram"][0]["counts"][-1] == 1
 
 
 class Stream(IterableDataset):
