@@ -28,7 +28,7 @@ class Feed(CombinedLoader):
     def __init__(self, loaders: Any, mode: Any, opener: Callable[[Any, Any], Any]) -> None:
         super().__init__(loaders, mode)
         self._given = list(self.flattened)
-        self._opener = opener
+        self._kind, self._opener = mode, opener
         self._opened: list[Any] = []
         self._fetched: deque[tuple[LogicalBatch | None, int]] = deque()
         self._ahead = 0
@@ -70,6 +70,10 @@ class Feed(CombinedLoader):
             source = self._opened[loader_index]
             batch = logical.micros[0].batch if logical.micros else placeholder(source.collate_fn, source.example)
         return batch, batch_index, loader_index
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A Trainer keeps its loaders after a run, and must stay as picklable as they are.
+        return CombinedLoader, (self.iterables, self._kind)
 
     def reset(self) -> None:
         super().reset()

@@ -116,6 +116,11 @@ def forget_step_logs(trainer: Trainer) -> None:
             result._forward_cache = None
 
 
+def drop_loader_states(checkpoint: dict[str, Any]) -> None:
+    """Remove the training loader's state, which a fit with a stateless loader would refuse to resume from."""
+    checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
+
+
 def step_value(metric: Metric) -> Any:
     """What ``self.log`` would show for the step: the result of the metric's last call."""
     return metric._forward_cache

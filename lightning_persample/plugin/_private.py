@@ -121,6 +121,9 @@ class DifferentialPrivacy(Returning):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._dpsgd.load_state_dict(state_dict)
 
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        _lightning.drop_loader_states(checkpoint)
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         _lightning.require_lightning_trainer(trainer)
         self._detach()

@@ -83,8 +83,10 @@ def test_two_nodes_with_the_variables_that_srun_sets():
 @pytest.mark.parametrize("death", ["error 0", "error 1", "killed 0", "killed 1"])
 def test_the_run_ends_when_a_rank_does(death):
     (code,), output = run(script("death", 2), environments=[{"DEATH": death}])
+    waited = time.time() - Path("died").stat().st_mtime
+    print(f"the run ended {waited:.1f} s after the fault")
     # The process group's time-out is half an hour.
-    assert code and time.time() - Path("died").stat().st_mtime < 60
+    assert code and waited < 60
     assert "the cause" in output if "error" in death else "by peer" in output or "terminated with code -9" in output
 
 

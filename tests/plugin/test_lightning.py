@@ -119,6 +119,17 @@ def test_forget_step_logs():
     assert "value" not in run.progress_bar_metrics
 
 
+def test_drop_loader_states():
+    data, run = loader(), trainer()
+    data.state_dict, data.load_state_dict = lambda: {"position": 1}, print
+    run.fit(Net(), data)
+    run.save_checkpoint("one.ckpt")
+    checkpoint = torch.load("one.ckpt", weights_only=True)
+    assert "position" in str(checkpoint["loops"])
+    _lightning.drop_loader_states(checkpoint)
+    assert "position" not in str(checkpoint["loops"])
+
+
 def test_metric_caches():
     metric = MeanMetric()
     metric(1.0), metric(3.0)

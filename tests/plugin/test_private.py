@@ -230,6 +230,8 @@ def test_the_module_can_be_copied_and_pickled_during_and_after_the_fit():
     model, copying, dp = Net(), Copying(), private()
     keys = list(model.state_dict())
     trainer(dp, copying, StochasticWeightAveraging(0.1, 1), max_epochs=2).fit(model, loader())
+    (fit := trainer(private())).fit(Net(), loader())
+    assert pickle.loads(pickle.dumps(fit)).callbacks[0].steps == 1
     assert list(copying.copies[1].state_dict()) == keys and "log" not in vars(copying.copies[0])
     assert pickle.loads(pickle.dumps(dp)).epsilon == copying.copies[2].epsilon == dp.epsilon > 0
 

@@ -119,6 +119,28 @@ def test_resuming_the_checkpoint_of_an_epochs_end():
     assert dp.steps == 15 and len(dp.report().entries) == 1 and 2.95 < dp.epsilon <= 3
 
 
+@pytest.mark.filterwarnings("ignore:seed=")
+@pytest.mark.parametrize("options", [{"val_check_interval": 2}, {"reload_dataloaders_every_n_epochs": 1}])
+def test_resuming_a_checkpoint_saved_by_validation(options):
+    def run(*callbacks, **fit_options):
+        model = Random()
+        fit = trainer(private(seed=1), *callbacks, max_epochs=2, enable_checkpointing=bool(callbacks), **options)
+        fit.fit(model, loader(Jittered()), loader(), **fit_options)
+        return weights(model).tolist()
+
+    saver = ModelCheckpoint(".", monitor="epoch", save_on_train_epoch_end=False)
+    assert run(saver) == run(ckpt_path=saver.best_model_path)
+
+
+def test_a_private_checkpoint_can_be_resumed_without_privacy():
+    fit = trainer(private(), max_steps=2)
+    fit.fit(Net(), loader())
+    fit.save_checkpoint("two.ckpt")
+    with pytest.warns(UserWarning, match="DifferentialPrivacy"):
+        (fit := trainer(max_steps=4)).fit(Net(), loader(), ckpt_path="two.ckpt")
+    assert fit.global_step == 4
+
+
 def test_testing_the_best_checkpoint_does_not_lower_epsilon():
     class Worsening(Net):
         def validation_step(self, batch):
