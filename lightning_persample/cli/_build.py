@@ -5,6 +5,7 @@ import inspect
 import os
 import types
 import typing
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
@@ -47,6 +48,10 @@ def _check_numbers(key: str, node: DictConfig) -> None:
         if kinds <= {int, float, bool, type(None)} and isinstance(node.get(name), str):
             wanted = "a number" if kinds & {int, float} else "true or false"
             raise ConfigError(f"{key}.{name} must be {wanted}; got {node[name]!r}.")
+        # Only where the annotations are known to be exact: users write `dropout: int = 0.1`, and it works.
+        exact = node._target_.startswith(("lightning.", "lightning_persample."))
+        if exact and kinds - {type(None)} == {int} and isinstance(node.get(name), float):
+            raise ConfigError(f"{key}.{name} must be a whole number; got {node[name]!r}.")
 
 
 def _target(key: str, node: DictConfig) -> Any:
@@ -122,4 +127,6 @@ def find_checkpoint(resume: Any, place: Place) -> Path | None:
         path = path / CHECKPOINTS / "last.ckpt"
     if not path.is_file():
         raise ConfigError(f"resume={resume}: there is no checkpoint at {path}.")
+    if not zipfile.is_zipfile(path):
+        raise ConfigError(f"resume={resume}: {path} is not a checkpoint, or was cut short.")
     return path

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import shlex
 from pathlib import Path
 from typing import Any
@@ -96,4 +95,4 @@ def how_to_sync(folder: Path) -> list[str]:
 
 
 def shown(path: Path) -> str:
-    return os.path.join(".", path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else str(path)
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else str(path)

@@ -32,7 +32,9 @@ class SweepStart(Callback):
 
 def report_sweep(folder: Path) -> bool:
     """Write and print the results of the jobs under ``folder``. Returns whether all of them finished."""
-    paths = [path for path in folder.rglob(_summary.FILE_NAME) if (path.parent / ".hydra").is_dir()]
+    found = {path.parent: path for path in folder.rglob(_summary.FILE_NAME)}
+    # A file of that name further down in a job's folder is the user's own.
+    paths = [path for place, path in found.items() if found.keys().isdisjoint(place.parents)]
     jobs = [{**_summary.read_summary(path), "folder": str(path.parent.relative_to(folder))} for path in paths]
     jobs = sorted((job for job in jobs if job["job"] is not None), key=lambda job: job["job"])
     if not jobs:

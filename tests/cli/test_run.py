@@ -122,6 +122,8 @@ def test_a_failed_run_records_what_it_spent_and_resumes_within_its_target(comman
         ("model._target_=no_such.Model", "no_such"),
         ("model._target_=builtins.dict", "LightningModule"),
         ("data.batch_size=0", "batch_size"),
+        ("trainer.max_epochs=2.5", "trainer.max_epochs must be a whole number; got 2.5"),
+        (f"resume={sys.executable}", "not a checkpoint"),
         ("seed=abc", "abc"),
         ("resume=nowhere", "nowhere"),
         ("logger.settings.console=of", "console"),
