@@ -125,6 +125,8 @@ class PrivateFit:
             self._epoch, self._step = trainer.current_epoch, None
             _ranks.stay_equal(trainer)
         self._calls.run(partial(self._add, logical, batch))
+        # A backward() of the user's own, in the step or a hook, has left raw gradients, which ours would be added to.
+        self._module.zero_grad(set_to_none=True)
         if not logical.tag.last:
             return self._calls.output({})
         step, self._step = self._step, None

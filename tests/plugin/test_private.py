@@ -222,6 +222,17 @@ def test_zero_grad_that_keeps_its_tensors():
     assert_trains_as_by_hand(Keeping(), rows())
 
 
+def test_a_backward_of_the_users_own_does_not_reach_the_update():
+    class Saliency(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.loss(batch).backward()
+
+    model, data = Saliency(), rows()
+    expected = by_hand(model, data, 0.5)
+    trainer(noiseless(data), accumulate_grad_batches=3).fit(model, loader(data))
+    torch.testing.assert_close(weights(model), expected)
+
+
 def test_the_module_can_be_copied_and_pickled_during_and_after_the_fit():
     class Copying(L.Callback):
         def on_train_batch_end(self, trainer, module, *_):
