@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ def isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     yield
     torch.set_default_dtype(torch.float32)
+    if "wandb" in sys.modules:  # Its service process would keep this test's folder and environment.
+        sys.modules["wandb"].teardown()
     os.environ.clear()
     os.environ.update(environment)
 

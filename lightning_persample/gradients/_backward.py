@@ -18,6 +18,7 @@ from lightning_persample.gradients._samplers import Call
 from lightning_persample.gradients._saved import SavedValues
 from lightning_persample.gradients._tap import Slots, by_general_path, by_rules, input_gradients
 from lightning_persample.gradients._terms import Tracer, own_means, scaled
+from lightning_persample.gradients._walk import Edge
 
 Grads = Sequence[Tensor | None]
 
@@ -28,7 +29,7 @@ class Outcome:
 
     forms: dict[str, Form]
     notes: dict[str, dict[str, None]]
-    live: list[Site]  # The watched taps whose gradient was not zero.
+    live: list[Site]  # The unchecked taps whose gradient was not zero.
     mixed: bool  # Whether some row proved to belong to no one sample.
 
     def handling(self) -> dict[str, tuple[str, str]]:
@@ -36,19 +37,19 @@ class Outcome:
         return {name: (form.label, "; ".join(self.notes[name])) for name, form in self.forms.items()}
 
 
-def backward(reading: Reading, *, summed: bool, watched: Container[int], shares: bool = False) -> Outcome:
+def backward(reading: Reading, *, summed: bool, checked: Container[int] = (), shares: bool = False) -> Outcome:
     """Each sample's gradient, for a scalar loss that is the sum or the mean of the samples' own.
 
     With `shares`, the samples' gradients add up to the batch's, whatever its terms are divided by.
     """
-    return _Pass(reading, 1 if summed or reading.loss.ndim else reading.forward.count, watched).run(shares)
+    return _Pass(reading, 1 if summed or reading.loss.ndim else reading.forward.count, checked).run(shares)
 
 
 class _Pass:
-    def __init__(self, reading: Reading, scale: int, watched: Container[int]) -> None:
+    def __init__(self, reading: Reading, scale: int, checked: Container[int]) -> None:
         self.reading = reading
         self.scale = scale
-        self.watched = watched
+        self.checked = checked
         self.collector = Collector(reading)
         self.saved = SavedValues(reading.taps)
         self.tracer = Tracer(reading)
@@ -70,13 +71,20 @@ class _Pass:
             with full_precision(loss.device):
                 root = get_gradient_edge(loss)
                 if root.node in reading.shared:
-                    self.collector.add_common((root.node, root.output_nr), torch.ones_like(loss))
+                    self._take_whole((root.node, root.output_nr))
                 while self.later:
                     self._take_by_hand(*self.later.pop())
                 forms = self.collector.finish()
         flags = torch.stack([flag for _, flag in self.nonzero]).tolist() if self.nonzero else []
         live = [tap for (tap, _), flag in zip(self.nonzero, flags, strict=True) if flag]
         return Outcome(forms, self.collector.notes, live, traced and bool(self.tracer.mixed))
+
+    def _take_whole(self, root: Edge) -> None:
+        """A loss in which nothing grows with the batch may still hold the data, summed, so it is checked like a tap."""
+        ones = torch.ones_like(self.reading.loss)
+        self.collector.add_common(root, ones)
+        if (key := self.reading.shared[root[0]]) not in self.checked:
+            self.nonzero.append((Site(key, root[0], (root,), ((0, root),)), ones.any()))
 
     def _visit_taps(self, seed: Tensor, visit: Callable[[Site, Grads], None], *, keep: bool) -> None:
         """Run backward as far as the frontier, and visit each tap as its gradient becomes known."""
@@ -104,7 +112,7 @@ class _Pass:
         if not defined:
             return
         with full_precision(defined[0].device):
-            if tap.key in self.watched:
+            if tap.key not in self.checked:
                 self.nonzero += [(tap, grad.any().to(self.reading.loss.device)) for grad in defined]
             axes = [self._axis(tap, output, grad) for output, grad in enumerate(grads)]
             if tap.call is not None:

@@ -15,17 +15,19 @@ from lightning_persample.gradients._part import Part
 from lightning_persample.gradients._plan import Plan, Reading, Site
 from lightning_persample.gradients._probe import learn
 from lightning_persample.gradients._ragged import collate
-from lightning_persample.gradients._samples import copied, extents, has_uneven_masks
+from lightning_persample.gradients._samples import copied, differing_leaves, extents, has_uneven_masks
 from lightning_persample.gradients._still import EXTREME_LEVELS, OTHER_LEVELS, USUAL_LEVEL
 from lightning_persample.gradients._trial import Trial, trial
 
-Padding = frozenset[str]
+Variety = frozenset[Hashable]
+
+_MOST_PROBES = 6
 
 
-def padding_of(samples: Sequence[Any], batch: Any, *, stacked: bool) -> Padding:
-    """The ways in which a micro-batch is uneven. A check vouches only for those that it saw."""
+def variety_of(samples: Sequence[Any], batch: Any, *, stacked: bool) -> Variety:
+    """The ways in which a micro-batch's samples differ. A check vouches only for those that it saw."""
     uneven = {"masks": has_uneven_masks(batch), "sizes": not stacked and len(set(map(extents, samples))) > 1}
-    return frozenset(way for way, found in uneven.items() if found)
+    return frozenset({way for way, found in uneven.items() if found} | differing_leaves(samples))
 
 
 def visible_taps(reading: Reading, taps: list[Site], part: Part, share: float) -> set[int]:
@@ -43,13 +45,13 @@ class Evidence:
     """What good checks have shown so far."""
 
     features: set[Hashable] = field(default_factory=set)
-    taps: dict[Padding, set[int]] = field(default_factory=dict)
+    taps: dict[Variety, set[int]] = field(default_factory=dict)
     samplers: set[int] = field(default_factory=set)  # Taps that were compared while their gradient was not zero.
     summed: bool | None = None  # Whether a scalar loss is a sum and not a mean.
     handling: dict[str, tuple[str, str]] = field(default_factory=dict)  # For explain().
 
-    def checked(self, padding: Padding) -> set[int]:
-        return {key for seen, keys in self.taps.items() if padding <= seen for key in keys}
+    def checked(self, variety: Variety) -> set[int]:
+        return {key for seen, keys in self.taps.items() if variety <= seen for key in keys}
 
 
 class Checker:
@@ -112,7 +114,7 @@ class Checker:
                 if wide.was_widened:
                     # Other kernels, and so other nodes, may run in the precision of training.
                     run = self._run(native, samples, bool(self.evidence.summed)) or run
-                padding = padding_of(samples, collate(objective.collate_fn, list(map(copied, samples))), stacked=False)
+                variety = variety_of(samples, collate(objective.collate_fn, list(map(copied, samples))), stacked=False)
         except (Unsupported, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -120,13 +122,13 @@ class Checker:
                 f"the graph method's check failed with {type(error).__name__}: {error}",
                 "Make the step give the same result when it is run again, on any few samples.",
             ) from error
-        self._record(run, padding)
+        self._record(run, variety)
         return wide.still.coins
 
-    def _record(self, run: Run, padding: Padding) -> None:
+    def _record(self, run: Run, variety: Variety) -> None:
         evidence, live = self.evidence, run.outcome.live
         evidence.features |= run.reading.features
-        evidence.taps.setdefault(padding, set()).update(visible_taps(run.reading, live, run.part, VISIBLE))
+        evidence.taps.setdefault(variety, set()).update(visible_taps(run.reading, live, run.part, VISIBLE))
         evidence.samplers.update(tap.key for tap in live)
         evidence.handling |= run.outcome.handling()
         self.passed += 1
@@ -165,7 +167,8 @@ class Checker:
     def _run(self, trial: Trial, samples: Sequence[Any], summed: bool) -> Run | None:
         """The graph method on these samples, probing with more of them while the plan falls short."""
         shares = self._shares and bool(trial.survey.batch_norms)
-        pairs = [(samples[i - 1], samples[i]) for i in reversed(range(len(samples)))]
+        pairs = [(samples[i - 1], samples[i]) for i in range(len(samples))]
+        pairs = ([pair for pair in pairs if differing_leaves(pair)] or pairs[:1])[:_MOST_PROBES][::-1]
         while True:
             if self.plan.keys:
                 forward = trial.forward(samples)
@@ -180,7 +183,7 @@ class Checker:
                             "Keep the model's control flow independent of the batch size.",
                         ) from None
                 else:
-                    outcome = backward(reading, summed=summed, watched=range(len(self.plan.keys)), shares=shares)
+                    outcome = backward(reading, summed=summed, shares=shares)
                     guessed = any(layout and not layout.settled for tap in outcome.live for layout in tap.layouts)
                     if not (guessed and pairs):
                         part = Part(list(range(len(samples))), forward.parameters, outcome.forms)

@@ -174,7 +174,9 @@ def _order_of_rows(
         a, b, again = norms(*candidate[1:]).tolist()
         return abs(b - again) <= _ALIKE * b, abs(a - b) > _ALIKE * b
 
-    return max(possible, key=rank)[1]
+    ranks = {candidate[1]: rank(candidate) for candidate in possible}
+    best = max(ranks, key=ranks.__getitem__)
+    return replace(best, settled=all(ranks[best]))
 
 
 def _as_traced(site: Site, layouts: Layouts) -> Layouts:

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from typing import Any, Literal
 
 from lightning_persample.gradients._backward import backward
-from lightning_persample.gradients._check import Checker, padding_of, visible_taps
+from lightning_persample.gradients._check import Checker, variety_of, visible_taps
 from lightning_persample.gradients._comparison import VISIBLE
 from lightning_persample.gradients._errors import Mixing, SamplesMixError, Unplanned, Unsupported
 from lightning_persample.gradients._explain import explanation
@@ -136,7 +136,7 @@ class Runner:
         """The graph method's result, or `None` if the loop has to do this micro-batch again."""
         objective, plan, evidence, samples = self.objective, self._checker.plan, self._checker.evidence, micro.samples
         batch = micro.batch if counted and micro.batch is not NOT_COLLATED else collate(objective.collate_fn, samples)
-        padding = padding_of(samples, batch, stacked=stacks(objective.collate_fn))
+        variety = variety_of(samples, batch, stacked=stacks(objective.collate_fn))
         forward = run_forward(objective, survey, batch, len(samples), counted)
         if forward.loss is None:  # One sample may be the reason, and must not silence the others.
             return None
@@ -146,23 +146,22 @@ class Runner:
         if reading is None:
             return None
 
-        unchecked = {tap.key for tap in reading.taps} - evidence.checked(padding)
         shares = self._mixing == "share" and bool(survey.batch_norms)
         summed, corrections = bool(evidence.summed), plan.corrections
         try:
-            outcome = backward(reading, summed=summed, watched=unchecked, shares=shares)
+            outcome = backward(reading, summed=summed, checked=evidence.checked(variety), shares=shares)
         except Unsupported as failure:
             self._fall_back(failure)
             return None
         part = Part(micro.positions, forward.parameters, outcome.forms)
-        if not part.measure(self._by_parameter) or outcome.mixed:
+        if not (part.measure(self._by_parameter) or shares) or outcome.mixed:
             return None
 
         # A tap that had no gradient, or too little to compare, is checked as soon as it has enough.
         due = visible_taps(reading, outcome.live, part, 5 * VISIBLE)
         samplers = {tap.key for tap in outcome.live if tap.call} - evidence.samplers
         if due or samplers:
-            if not self._vouch(samples, lambda: due <= evidence.checked(padding) and samplers <= evidence.samplers):
+            if not self._vouch(samples, lambda: due <= evidence.checked(variety) and samplers <= evidence.samplers):
                 return None
             if (summed, corrections) != (bool(evidence.summed), plan.corrections):
                 with untouched(objective.model, generators=False):

@@ -1,7 +1,8 @@
 """Looking inside uncollated samples: tensors, arrays and text, in tuples, lists, dicts and objects."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 _ARRAYS = (Tensor, np.ndarray)
 _SCALARS = (int, float, np.generic, type(None))
+_FEW_LEAVES = 8
 _LONGEST_FLOAT_MASK = 2048
 _OBJECT_DEPTH = 2  # An object may point back to its dataset, or to itself.
 
@@ -115,6 +117,24 @@ def has_uneven_masks(batch: Any) -> bool:
         if bool((counts != counts[0]).any()):
             return True
     return False
+
+
+def differing_leaves(samples: Sequence[Any]) -> set[int]:
+    """Which of their first few leaves are not the same in all these samples."""
+    first, differing = list(islice(leaves(samples[0]), _FEW_LEAVES)), set[int]()
+    for sample in samples[1:]:
+        if len(differing) == len(first):
+            break
+        for i, (one, other) in enumerate(zip(first, leaves(sample), strict=False)):
+            if i not in differing and not _equal(one, other):
+                differing.add(i)
+    return differing
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return one.layout == torch.strided and one.dtype == other.dtype and torch.equal(one, other)
+    return np.array_equal(one, other)
 
 
 def is_finite(sample: Any) -> bool:

@@ -120,7 +120,7 @@ class Still(TorchDispatchMode):
         self.coins = False
         self.exhausted = False
         self._count = 1
-        self._parameters = {p.untyped_storage().data_ptr() for p in model.parameters() if not nn.parameter.is_lazy(p)}
+        self._parameters = {p.untyped_storage()._cdata for p in model.parameters() if not nn.parameter.is_lazy(p)}
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     @contextmanager
@@ -154,8 +154,8 @@ class Still(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func._schema.is_mutable and args and isinstance(args[0], Tensor) and args[0].layout == torch.strided:
-            address = args[0].untyped_storage().data_ptr()
-            if address in self._parameters:
+            storage = args[0].untyped_storage()._cdata
+            if storage in self._parameters:
                 self._overwritten.append((args[0], args[0].clone()))
         name = func._opname.rstrip("_")
         if name not in _HELD and "attention" not in name:

@@ -177,6 +177,22 @@ def test_a_layout_guessed_while_the_gradient_was_zero_is_put_right():
     assert_matches(grads, truth(case))
 
 
+def test_a_check_on_identical_samples_does_not_vouch_for_others():
+    case = CASES["sequence_first_as_long_as_the_batch"]()
+    engine = engine_for(case, method="graph")
+    engine([case.samples[0]] * 4)
+    assert_matches(engine(case.samples), truth(case))
+
+
+def test_data_summed_before_it_meets_a_parameter_is_found_once_it_is_not_zero():
+    model = Net(None, weight=nn.Parameter(torch.ones(5)))
+    case = Case(model, lambda x: x.sum(0) @ model.weight, [torch.zeros(5)] * 9 + [torch.ones(5)])
+    engine = engine_for(case)
+    engine(case.samples[:9])
+    with pytest.warns(UserWarning, match="slower loop"):
+        assert_matches(engine(case.samples), truth(case))
+
+
 def test_layers_thawed_later_are_included():
     case = classifier(mlp(), labelled(5))
     case.model[0].requires_grad_(False)

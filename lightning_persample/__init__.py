@@ -1,0 +1,34 @@
+"""Per-sample gradients and differentially private training for PyTorch Lightning."""
+
+from importlib.metadata import version as _version
+
+from lightning_persample import fmodule, tensor_utils, tracking
+from lightning_persample.gradients._engine import PerSampleEngine
+from lightning_persample.gradients._result import SampleGradients
+from lightning_persample.gradients._samplers import register_grad_sampler
+from lightning_persample.gradients._walk import count_parameters, graph_parameters
+from lightning_persample.plugin._observer import PerSampleGradients
+from lightning_persample.plugin._private import DifferentialPrivacy
+from lightning_persample.plugin._strategy import PerSampleStrategy
+from lightning_persample.privacy._batch_norm import replace_batch_norm
+from lightning_persample.privacy._errors import PrivacyError
+from lightning_persample.privacy._report import PrivacyReport
+
+__version__ = _version("lightning-persample")
+
+__all__ = [
+    "DifferentialPrivacy",
+    "PerSampleEngine",
+    "PerSampleGradients",
+    "PerSampleStrategy",
+    "PrivacyError",
+    "PrivacyReport",
+    "SampleGradients",
+    "count_parameters",
+    "fmodule",
+    "graph_parameters",
+    "register_grad_sampler",
+    "replace_batch_norm",
+    "tensor_utils",
+    "tracking",
+]
