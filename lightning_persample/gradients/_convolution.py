@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_persample.gradients._forms import Dense, Factored, Form, factoring_pays
-from lightning_persample.gradients._precision import wide
+from lightning_persample.gradients._precision import wide, wide_dtype
 
-_PATCH_ELEMENTS = 2**20  # Patches are cut for a few samples at a time, so that they stay in the cache.
+_MANY_ROWS, _FEW_OUTPUTS = 128, 16
+_PATCH_ELEMENTS = 2**19  # Patches are cut for a few samples at a time, so that they stay in the cache.
 
 
 @dataclass
@@ -32,6 +33,10 @@ class Patches(Form):
     def shape(self) -> tuple[int, ...]:
         return self.grads.shape[2], self.inputs.shape[2] // self.groups, *self.kernel
 
+    @property
+    def _rows(self) -> int:
+        return self.grads.shape[1] * self.grads.shape[3:].numel()
+
     def __len__(self) -> int:
         return self.grads.shape[0]
 
@@ -40,15 +45,21 @@ class Patches(Form):
 
     def compact(self) -> Form:
         outputs, *patch = self.shape
-        rows = self.grads[0].numel() // outputs
-        return self if factoring_pays(rows, outputs // self.groups, torch.Size(patch).numel()) else Dense(self.dense())
+        pays = factoring_pays(self._rows, outputs // self.groups, torch.Size(patch).numel())
+        return self if pays else Dense(self.dense())
 
     def dense(self) -> Tensor:
-        grads = wide(self.grads)
-        result = grads.new_empty(len(self), *self.shape)
-        for samples in self._pieces():
-            factored = self.select(samples)._factored()
-            torch.matmul(factored.left.mT, factored.right, out=result[samples].view(-1, *factored.shape))
+        result = self.grads.new_empty(len(self), *self.shape, dtype=wide_dtype(self.grads.dtype))
+        # Cutting patches pays only where each is used by many outputs, and there are few of them.
+        grouped = self.grads.shape[1] == 1 and (self._rows >= _MANY_ROWS or self.shape[0] < _FEW_OUTPUTS * self.groups)
+        for samples in self._pieces(self.inputs[0].numel() + self.grads[0].numel() if grouped else None):
+            piece = self.select(samples)
+            if grouped:  # Each sample becomes a group of channels of one image.
+                merged = (wide(tensor).reshape(1, -1, *tensor.shape[3:]) for tensor in (piece.grads, piece.inputs))
+                result[samples] = self._weight_gradient(*merged, len(piece) * self.groups).view(-1, *self.shape)
+            else:
+                factored = piece._factored()
+                torch.matmul(factored.left.mT, factored.right, out=result[samples].view(-1, *factored.shape))
         return result
 
     def norms(self) -> tuple[Tensor, Tensor | None]:
@@ -65,8 +76,9 @@ class Patches(Form):
         geometry = (self.stride, self.padding, self.dilation, False, [0] * len(self.kernel), groups)
         return torch.ops.aten.convolution_backward(grads, inputs, weight, None, *geometry, (False, True, False))[1]
 
-    def _pieces(self) -> list[slice]:
-        each = self.grads[0].numel() // self.shape[0] * self.groups * torch.Size(self.shape[1:]).numel()
+    def _pieces(self, each: int | None = None) -> list[slice]:
+        """A few samples at a time, given the elements that each takes; by default those of its patches."""
+        each = each or self._rows * self.groups * torch.Size(self.shape[1:]).numel()
         step = max(1, _PATCH_ELEMENTS * (1 if self.grads.is_cpu else 64) // max(1, each))
         return [slice(start, start + step) for start in range(0, len(self), step)]
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
 from lightning_persample.gradients._objective import Objective
@@ -27,6 +28,7 @@ class Survey:
     batch_norms: list[str] = field(default_factory=list)  # Those that use the batch's statistics.
     modes: list[bool] = field(default_factory=list)
     compiled: bool = False
+    lazy: bool = False
 
     @classmethod
     def of(cls, model: nn.Module) -> "Survey":
@@ -34,6 +36,7 @@ class Survey:
         for path, module in model.named_modules():
             survey.modes.append(module.training)
             survey.compiled |= "_orig_mod" in module._modules or module._compiled_call_impl is not None
+            survey.lazy |= isinstance(module, LazyModuleMixin)
             if isinstance(module, nn.RNNBase):
                 survey.recurrent.append(module)
             elif isinstance(module, _BatchNorm) and (module.training or module.running_mean is None):

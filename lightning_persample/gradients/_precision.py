@@ -1,7 +1,7 @@
 """Keeping arithmetic at full precision: ours always, and the model's during a check."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -31,36 +31,46 @@ def squared_norms(rows: Tensor) -> Tensor:
     return total if whole == rows.shape[1] else total + squared_norms(rows[:, whole:])
 
 
-@contextmanager
-def without_tf32() -> Iterator[None]:
-    """Make float32 products use all of float32."""
+def _switches(device_type: str) -> list[Any]:
+    """From torch 2.9, each kind of operation has its own switch for the precision of float32 products."""
     backends: Any = torch.backends
+    if not hasattr(backends.cudnn, "conv"):
+        return []
+    return (
+        [backends.cuda.matmul, backends.cudnn.conv]
+        if device_type == "cuda"
+        else [backends.mkldnn.matmul, backends.mkldnn.conv]
+    )
+
+
+@contextmanager
+def without_tf32(device: torch.device) -> Iterator[None]:
+    """Make float32 products use all of float32."""
+    switches = _switches(device.type)
+    lowered = [switch for switch in switches if switch.fp32_precision not in ("ieee", "none")]
+    if switches and not lowered:
+        yield
+        return
     with ExitStack() as stack:
-        if hasattr(backends.cudnn, "conv"):  # From torch 2.9, each kind of operation has its own switch.
-            switches = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
-            for switch in switches:
-                if switch.fp32_precision not in ("ieee", "none"):
-                    stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-            before = None
-            with suppress(RuntimeError):  # Raised where the user set the newer switches.
-                before = torch.get_float32_matmul_precision()
-            for switch in switches:
-                if switch.fp32_precision not in ("ieee", "none"):
-                    switch.fp32_precision = "ieee"
-        else:
-            before = torch.get_float32_matmul_precision()
-            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
-            backends.cudnn.allow_tf32 = False
-        if before not in (None, "highest"):
-            stack.callback(torch.set_float32_matmul_precision, before)
-            torch.set_float32_matmul_precision("highest")
+        for switch in lowered:
+            stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+        with suppress(RuntimeError):  # The older switch cannot be read where the user set the newer ones.
+            if (before := torch.get_float32_matmul_precision()) != "highest":
+                stack.callback(torch.set_float32_matmul_precision, before)
+                torch.set_float32_matmul_precision("highest")
+        for switch in lowered:
+            switch.fp32_precision = "ieee"
+        if not switches:
+            stack.callback(setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
+            torch.backends.cudnn.allow_tf32 = False
         yield
 
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """No autocast, no TF32 and no graph."""
-    with torch.no_grad(), torch.autocast(device.type, enabled=False), without_tf32():
+    autocast = torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
+    with torch.no_grad(), autocast, without_tf32(device):
         yield
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any, Literal
 
+import torch
+
 from lightning_persample.gradients._backward import backward
 from lightning_persample.gradients._check import Checker, variety_of, visible_taps
 from lightning_persample.gradients._comparison import VISIBLE
@@ -224,8 +226,13 @@ class Runner:
         )
 
     def _remark(self, survey: Survey, sample: Any) -> None:
-        """Say, once each, what the user should know about this model."""
+        """What is done once for a model, and what the user should know about it."""
         shares = self._mixing == "share" and bool(survey.batch_norms)
+        if survey.lazy and self._is_new("lazy"):  # In a check, they would get constant draws for weights.
+            with untouched(self.objective.model), torch.enable_grad():
+                self.objective.evaluate(
+                    collate(self.objective.collate_fn, [copied(sample)] * (1 + shares)), 1 + shares, False
+                )
         if survey.compiled and self._is_new("compiled"):
             warnings.warn(
                 "The model is under torch.compile, which hides its operations, so it runs uncompiled while "

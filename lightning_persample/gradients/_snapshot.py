@@ -26,6 +26,8 @@ class Snapshot:
             devices.update(p.device for p in module._parameters.values() if p is not None and p.is_cuda)
             if not any(isinstance(p, nn.UninitializedParameter) for p in module._parameters.values()):
                 self._undo.append(partial(_refill, vars(module), dict(vars(module))))
+                parameters = [p for p in module._parameters.values() if type(p) is nn.Parameter]
+                self._undo += [partial(_rebind, parameter, parameter.data) for parameter in parameters]
                 for name, value in vars(module).items():
                     if name not in _STRUCTURE:
                         self._keep(value, depth=2)
@@ -73,6 +75,11 @@ def _refill(container: Any, contents: Any) -> None:
         for key, value in contents.items():
             if key not in container or container[key] is not value:
                 container[key] = value
+
+
+def _rebind(parameter: Tensor, data: Tensor) -> None:
+    if parameter.layout == torch.strided and not parameter.is_set_to(data):
+        parameter.data = data
 
 
 def _rewrite(tensor: Tensor, values: Tensor) -> None:

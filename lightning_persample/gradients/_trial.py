@@ -54,7 +54,7 @@ def trial(objective: Objective, level: float, dtype: torch.dtype | None) -> Iter
         snapshot = stack.enter_context(untouched(objective.model))
         stack.callback(torch.clear_autocast_cache)
         if dtype is not None:
-            stack.enter_context(without_tf32())
+            stack.enter_context(without_tf32(next(iter(objective.trainable().values())).device))
             stack.enter_context(float32_parameters(objective.model))
         still = Still(objective.model, level)
         stack.callback(still.undo_changes)

@@ -253,6 +253,26 @@ def bags_of_words_with_offsets():
 
 
 @architecture
+def convolutions_in_every_form():
+    layers = nn.Conv2d(2, 16, 3, padding=1), nn.Conv2d(16, 16, 3, 2), nn.Conv2d(16, 32, 3, 2, groups=2), nn.Tanh()
+    return classifier(
+        nn.Sequential(*layers, nn.ConvTranspose2d(32, 8, 3, 2, dilation=2), head(392)), labelled(2, 12, 12)
+    )
+
+
+@architecture
+def gradient_penalty():
+    model = mlp()
+
+    def loss_fn(batch):
+        x = batch[0].requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return (slope.norm(dim=1) - 1).square().mean()
+
+    return Case(model, loss_fn, labelled(5))
+
+
+@architecture
 def segmentation_with_ignored_pixels():
     model = nn.Sequential(nn.Conv2d(2, 4, 3, 2, 1), nn.GELU(), nn.ConvTranspose2d(4, 4, 3, 2, 1, 1, groups=2))
     return classifier(model, [(torch.randn(2, 4, 4), torch.randint(4, (4, 4))) for _ in range(B)], ignore_index=3)

@@ -69,6 +69,24 @@ def test_nothing_is_left_on_the_model():
     assert pickle.loads(pickle.dumps(copy.deepcopy(model))).state_dict().keys() == model.state_dict().keys()
 
 
+def test_lazy_layers_get_their_usual_random_weights():
+    case = classifier(nn.Sequential(nn.LazyLinear(8), head(8)), labelled(5))
+    grads = engine_for(case, method="graph")(case.samples)
+    assert len(case.model[0].weight.unique()) == 40
+    assert_matches(grads, truth(case), 1e-5)
+
+
+def test_lowered_matmul_precision_is_set_aside_and_put_back():
+    case = CASES["class_token"]()
+    expected = truth(case)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert_matches(engine_for(case, method="graph")(case.samples), expected, 1e-2)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_a_compiled_model_runs_uncompiled():
     case = classifier(torch.compile(mlp(), backend="aot_eager"), labelled(5))
     with pytest.warns(UserWarning, match="torch.compile"):
