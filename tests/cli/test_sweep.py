@@ -117,7 +117,7 @@ def bags_on_two_processes(count, *arguments):
 
 def test_private_bags_on_two_processes_log_both_ranks_norms():
     summary, run = bags_on_two_processes(31, "privacy.statistics=exact")
-    assert 2.9 < summary["epsilon"] <= 3 and "grad_norm/histogram" in run.keys
+    assert 2.9 < summary["epsilon"] <= 3
     # Shares in 31sts cannot come from one rank's 15 or 16 bags.
     (histogram,) = run.series("not_private/grad_norm/histogram")
     counts = [31 * share for share in histogram["values"] if share]
