@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test benchmark
+.PHONY: demo test check-package benchmark
 
 demo: $(VENV)/.runtime
 	$(BIN)/lightning-persample
@@ -12,6 +12,9 @@ test: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2
+
+check-package: $(VENV)/.dev
+	.ci/check-package $(BIN)/python
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

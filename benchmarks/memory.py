@@ -1,0 +1,79 @@
+"""Peak memory of a fit, each in a fresh process: with the model and the first check, and without the imports."""
+
+import multiprocessing
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from torch.utils.data import DataLoader
+
+from benchmarks.harness import Task, fit, private, workload
+from benchmarks.rivals import WithOpacus
+from benchmarks.speed import OURS, Table
+from benchmarks.workloads import WORKLOADS
+
+
+def _status(field: str) -> int:
+    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert found is not None
+    return 1024 * int(found[1])
+
+
+def _start_counting(cuda: bool) -> Callable[[], int]:
+    """A function that gives the peak, in bytes, above what is in use now."""
+    if cuda:
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        return lambda: torch.cuda.max_memory_allocated() - held
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    held = _status("VmRSS")
+    return lambda: _status("VmHWM") - held
+
+
+def _import_everything(options: dict[str, Any]) -> None:
+    transformers.BertForSequenceClassification, transformers.GPT2LMHeadModel  # noqa: B018
+    fit(Task(nn.Linear(2, 2)), DataLoader([(torch.ones(2), 0)] * 4, batch_size=4), 1, private(), **options)
+
+
+def _peak(name: str, contender: str, options: dict[str, Any]) -> int:
+    _import_everything(options)
+    peak = _start_counting(options["accelerator"] == "cuda")
+    model, loader = workload(name)
+    module = WithOpacus(model, loader, contender.split()[1]) if contender.startswith("Opacus") else Task(model)
+    del model
+    fit(module, loader, 2, *([private()] if contender == OURS else []), **options)
+    return peak()
+
+
+def _peak_at_scale(name: str, batches: int, drawn: int, options: dict[str, Any]) -> int:
+    _import_everything(options)
+    build, _, size = WORKLOADS[name]
+    loader = workload(name, batches)[1]
+    peak = _start_counting(options["accelerator"] == "cuda")
+    fit(Task(build()), loader, 2, private(expected_batch_size=drawn * size), **options)
+    return peak()
+
+
+def _fresh(function: Callable[..., int], *arguments: Any) -> int:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peaks(names: Sequence[str], rivals: bool, options: dict[str, Any]) -> Table:
+    table = {}
+    for name in names:
+        ordinary = _fresh(_peak, name, "ordinary", options)
+        contenders = [OURS, "Opacus hooks", "Opacus ghost"] if rivals else [OURS]
+        ratios = {contender: _fresh(_peak, name, contender, options) / ordinary for contender in contenders}
+        table[name] = {"ordinary, MiB": ordinary / 2**20} | ratios
+    return table
+
+
+def peak_at_scale(name: str, batches: int, drawn: int, options: dict[str, Any]) -> int:
+    """Beyond a dataset of `batches` batches, of which a step draws `drawn` on average."""
+    return _fresh(_peak_at_scale, name, batches, drawn, options)

@@ -1,0 +1,40 @@
+"""The Python in the README, the docs and the docstrings runs, and the links lead somewhere."""
+
+import doctest
+import re
+from pathlib import Path
+
+import pytest
+
+from lightning_persample.gradients import _engine, _walk
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```$", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+def test_the_code_runs(page):
+    namespace = {"__name__": "__main__"}
+    for block in blocks(page):
+        exec(compile(block, page.name, "exec"), namespace)
+
+
+@pytest.mark.parametrize("module", [_engine, _walk])
+def test_docstring_examples(module):
+    import torch
+
+    failed, attempted = doctest.testmod(module, extraglobs={"torch": torch})
+    assert attempted and not failed
+
+
+def test_links_lead_to_files_and_the_readme_lists_every_page():
+    linked = {
+        page: {page.parent / target for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))}
+        for page in PAGES
+    }
+    assert [target for targets in linked.values() for target in targets if not target.exists()] == []
+    assert set(PAGES[1:]) <= linked[PAGES[0]]

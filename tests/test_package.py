@@ -1,0 +1,100 @@
+"""What is public, and which way imports go."""
+
+import ast
+import importlib
+import inspect
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import lightning_persample
+
+PACKAGE = Path(lightning_persample.__file__).parent
+
+# A name may join these lists, and none may leave.
+PUBLIC = {
+    "": "DifferentialPrivacy PerSampleEngine PerSampleGradients PerSampleStrategy PrivacyError PrivacyReport "
+    "SampleGradients count_parameters fmodule graph_parameters register_grad_sampler replace_batch_norm tensor_utils "
+    "tracking",
+    ".cli": "main",
+    ".fmodule": "FModule average cos_sim dot element_wise_func exp from_vector get_module_from_model log normalize "
+    "to_vector with_multi_gpus",
+    ".recipes": "BagAttention DigitBags Digits DigitsCNN",
+    ".tensor_utils": "calc_sample_norms sum_over_all_but_batch_and_last_n unfold3d",
+    ".tracking": "ClippedFraction GradientNoiseScale MeanNormByItem MeanNormByLayer NormHistogram NormQuantiles "
+    "create_workspace",
+    ".conf": "",
+    ".gradients": "",
+    ".plugin": "",
+    ".privacy": "",
+}
+ARGUMENTS = {
+    "DifferentialPrivacy": "delta max_grad_norm target_epsilon noise_multiplier clipping clipping_quantile "
+    "expected_batch_size total_steps micro_batch_size method statistics secure_noise seed",
+    "PerSampleEngine": "model loss_fn collate_fn method",
+    "PerSampleGradients": "every_n_steps grad_sample method",
+}
+MAY_IMPORT = {
+    "gradients": {"torch", "numpy", "psutil"},
+    "privacy": {"gradients", "torch", "numpy", "cryptography", "dp_accounting"},
+}
+OUR_PARTS_BELOW = {
+    "tracking": {"gradients"},
+    "plugin": {"gradients", "privacy", "tracking"},
+    "recipes": set(),
+    "fmodule": set(),
+    "cli": {"gradients", "privacy", "tracking", "plugin"},
+}
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_public_names(module):
+    exported = getattr(importlib.import_module("lightning_persample" + module), "__all__", [])
+    assert sorted(exported) == sorted(PUBLIC[module].split())
+
+
+def test_no_other_module_is_public():
+    found = pkgutil.walk_packages(lightning_persample.__path__, ".", onerror=lambda name: None)
+    names = {module.name for module in found} | {
+        "." + ".".join(path.relative_to(PACKAGE).with_suffix("").parts) for path in PACKAGE.glob("*/*.py")
+    }
+    assert {name for name in names if "._" not in name} <= PUBLIC.keys()
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_public_arguments(name):
+    assert (
+        list(inspect.signature(getattr(lightning_persample, name).__init__).parameters)[1:] == ARGUMENTS[name].split()
+    )
+
+
+def imports_of(part):
+    """Our own parts by their folder's name, and other packages by theirs."""
+    for path in (PACKAGE / part).glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.removeprefix("lightning_persample.").split(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.level != 1:
+                yield node.module.removeprefix("lightning_persample.").split(".")[0]
+
+
+@pytest.mark.parametrize("part", MAY_IMPORT)
+def test_the_core_needs_no_lightning(part):
+    assert set(imports_of(part)) - sys.stdlib_module_names - {part} <= MAY_IMPORT[part]
+
+
+@pytest.mark.parametrize("part", OUR_PARTS_BELOW)
+def test_imports_go_one_way(part):
+    ours = {*MAY_IMPORT, *OUR_PARTS_BELOW}
+    assert set(imports_of(part)) & ours - {part} <= OUR_PARTS_BELOW[part]
+
+
+def test_heavy_packages_wait_until_they_are_used():
+    """Beyond what Lightning imports by itself."""
+    code = "import sys, lightning; before = set(sys.modules); import lightning_persample; print(*set(sys.modules) - before)"
+    added = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "lightning_persample" in added
+    assert not {"wandb", "hydra", "matplotlib", "sklearn", "dp_accounting"} & set(added)
