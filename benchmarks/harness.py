@@ -37,13 +37,16 @@ class Stopwatch(L.Callback):
     """The time from the end of one step to the end of the next, so with fetching and every hook."""
 
     def __init__(self, steps: int) -> None:
-        self.marks = torch.zeros(steps, dtype=torch.float64).share_memory_()  # Spawned ranks write to it too.
+        self.marks = torch.zeros(steps + WARM_UP, dtype=torch.float64).share_memory_()  # Spawned ranks write to it too.
 
     def on_train_batch_end(self, trainer: L.Trainer, module: L.LightningModule, *_: Any) -> None:
         if module.device.type == "cuda":
             torch.cuda.synchronize()
         if trainer.is_global_zero:
             self.marks[trainer.global_step - 1] = time.perf_counter()
+
+    def seconds(self) -> list[float]:
+        return self.marks.diff()[WARM_UP - 1 :].tolist()
 
 
 def private(**options: Any) -> DifferentialPrivacy:
@@ -57,16 +60,21 @@ def workload(name: str, batches: int = 1) -> tuple[nn.Module, DataLoader]:
 
 
 def fit(
-    module: L.LightningModule, loader: DataLoader, steps: int, *callbacks: L.Callback, **options: Any
+    module: L.LightningModule,
+    loader: DataLoader,
+    steps: int,
+    *callbacks: L.Callback,
+    watch: Stopwatch | None = None,
+    **options: Any,
 ) -> list[float]:
     """The seconds that each of `steps` steps takes, after the warm-up."""
     logging.disable(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning|opacus|torch")
-    watch = Stopwatch(steps + WARM_UP)
+    watch = watch or Stopwatch(steps)
     quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
     options = dict(devices=1) | quiet | options
     L.Trainer(max_steps=steps + WARM_UP, callbacks=[*callbacks, watch], **options).fit(module, loader)
-    return watch.marks.diff()[WARM_UP - 1 :].tolist()
+    return watch.seconds()
 
 
 def interleaved(

@@ -13,8 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from benchmarks.harness import Task, fit, private, workload
-from benchmarks.rivals import WithOpacus
-from benchmarks.speed import OURS, Table
+from benchmarks.speed import OPACUS, ORDINARY, OURS, Table, set_up
 from benchmarks.workloads import WORKLOADS
 
 
@@ -36,6 +35,8 @@ def _start_counting(cuda: bool) -> Callable[[], int]:
 
 
 def _import_everything(options: dict[str, Any]) -> None:
+    import benchmarks.rivals  # noqa: F401
+
     transformers.BertForSequenceClassification, transformers.GPT2LMHeadModel  # noqa: B018
     fit(Task(nn.Linear(2, 2)), DataLoader([(torch.ones(2), 0)] * 4, batch_size=4), 1, private(), **options)
 
@@ -44,9 +45,8 @@ def _peak(name: str, contender: str, options: dict[str, Any]) -> int:
     _import_everything(options)
     peak = _start_counting(options["accelerator"] == "cuda")
     model, loader = workload(name)
-    module = WithOpacus(model, loader, contender.split()[1]) if contender.startswith("Opacus") else Task(model)
-    del model
-    fit(module, loader, 2, *([private()] if contender == OURS else []), **options)
+    module, callbacks = set_up(contender, model, loader)
+    fit(module, loader, 2, *callbacks, **options)
     return peak()
 
 
@@ -67,8 +67,8 @@ def _fresh(function: Callable[..., int], *arguments: Any) -> int:
 def peaks(names: Sequence[str], rivals: bool, options: dict[str, Any]) -> Table:
     table = {}
     for name in names:
-        ordinary = _fresh(_peak, name, "ordinary", options)
-        contenders = [OURS, "Opacus hooks", "Opacus ghost"] if rivals else [OURS]
+        ordinary = _fresh(_peak, name, ORDINARY, options)
+        contenders = [OURS, *OPACUS] if rivals else [OURS]
         ratios = {contender: _fresh(_peak, name, contender, options) / ordinary for contender in contenders}
         table[name] = {"ordinary, MiB": ordinary / 2**20} | ratios
     return table

@@ -1,6 +1,5 @@
 """Opacus's two fastest modes, inside a Trainer, with the changes that each needs from the model."""
 
-import copy
 from typing import Any
 
 import lightning as L
@@ -16,7 +15,7 @@ class WithOpacus(L.LightningModule):
     def __init__(self, model: nn.Module, loader: DataLoader, mode: str) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.model, self.loader, self.mode = copy.deepcopy(model), loader, mode
+        self.model, self.loader, self.mode = model, loader, mode
         if isinstance(self.model, Logits):
             self.model.explicit_positions = True
             if mode == "ghost" and (head := self.model.model.get_output_embeddings()) is not None:

@@ -1,52 +1,23 @@
 """A private step over an ordinary step."""
 
-import statistics
 from collections.abc import Sequence
+from functools import partial
+from statistics import median
 from typing import Any
 
-from torch import Tensor
+import lightning as L
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from benchmarks.harness import WARM_UP, Task, fit, interleaved, private, workload
-from benchmarks.rivals import WithOpacus
+from benchmarks.harness import WARM_UP, Stopwatch, Task, fit, private, workload
+from benchmarks.turns import turns
 
 Table = dict[str, dict[str, float]]
-OURS = "lightning-persample"
+ORDINARY, OURS, LOOP = "ordinary", "lightning-persample", 'method="loop"'
+OPACUS = ("Opacus hooks", "Opacus ghost")
 
-_SECONDS = 1.5  # Of ordinary training, in each round.
-
-
-def _steps_for(task: Task, loader: Any, options: dict[str, Any]) -> int:
-    return max(4, round(_SECONDS / statistics.median(fit(task, loader, 2, **options))))
-
-
-def same_batch(names: Sequence[str], rounds: int, rivals: bool, options: dict[str, Any]) -> Table:
-    """Every step of every contender takes the same batch."""
-
-    def row(name: str) -> dict[str, float]:
-        model, loader = workload(name)
-        task = Task(model)
-        steps = _steps_for(task, loader, options)
-        contenders = {
-            "ordinary": lambda: fit(task, loader, steps, **options),
-            OURS: lambda: fit(task, loader, steps, private(), **options),
-        }
-        times = interleaved(contenders, rounds)
-        ratios = {"ordinary step, ms": 1000 * times["ordinary"], OURS: times[OURS] / times["ordinary"]}
-        if rivals:  # These are slow, and get fewer steps.
-            times = interleaved(
-                {
-                    "ordinary": contenders["ordinary"],
-                    'method="loop"': lambda: fit(task, loader, 2, private(method="loop"), **options),
-                    "Opacus hooks": lambda: fit(WithOpacus(model, loader, "hooks"), loader, 2, **options),
-                    "Opacus ghost": lambda: fit(WithOpacus(model, loader, "ghost"), loader, 2, **options),
-                },
-                rounds=2,
-            )
-            ordinary = times.pop("ordinary")
-            ratios |= {contender: seconds / ordinary for contender, seconds in times.items()}
-        return ratios
-
-    return {name: row(name) for name in names}
+_STEPS = {"mlp": 20, "cnn": 10, "vit": 6}  # In each round; larger models get fewer.
+_RIVAL_STEPS = 3
 
 
 class _Counting(Task):
@@ -59,20 +30,41 @@ class _Counting(Task):
         return super().training_step(batch)
 
 
+def set_up(contender: str, model: nn.Module, loader: DataLoader) -> tuple[L.LightningModule, list[L.Callback]]:
+    if contender in OPACUS:
+        from benchmarks.rivals import WithOpacus
+
+        return WithOpacus(model, loader, contender.split()[1]), []
+    return _Counting(model), [] if contender == ORDINARY else [private(method="loop" if contender == LOOP else "auto")]
+
+
+def _job(name: str, contender: str, batches: int, options: dict[str, Any], steps: int, watch: Stopwatch) -> float:
+    """The median seconds of a step or, where draws vary in size, the mean seconds of a sample."""
+    model, loader = workload(name, batches)
+    module, callbacks = set_up(contender, model, loader)
+    seconds = fit(module, loader, steps, *callbacks, watch=watch, **options)
+    return median(seconds) if batches == 1 else sum(seconds) / module.samples
+
+
+def same_batch(names: Sequence[str], rounds: int, rivals: bool, options: dict[str, Any]) -> Table:
+    """Every step of every contender takes the same batch."""
+    table: Table = {name: {} for name in names}
+    with turns(2) as run:
+        for name in names:
+            for contender in (OURS, LOOP, *OPACUS) if rivals else (OURS,):
+                jobs = [partial(_job, name, each, 1, options) for each in (ORDINARY, contender)]
+                ordinary, seconds = run(jobs, rounds * _STEPS.get(name, 4) if contender == OURS else _RIVAL_STEPS)
+                table[name].setdefault("ordinary step, ms", 1000 * ordinary)
+                table[name][contender] = seconds / ordinary
+    return table
+
+
 def poisson(names: Sequence[str], rounds: int, options: dict[str, Any]) -> Table:
     """Draws from 40 batches of data. About half exceed the batch size, and so take two micro-batches."""
-
-    def row(name: str) -> dict[str, float]:
-        model, loader = workload(name, 40)
-        task = _Counting(model)
-
-        def per_sample(*callbacks: Any) -> list[float]:
-            task.samples = 0
-            seconds = fit(task, loader, steps, *callbacks, **options)
-            return [sum(seconds) / task.samples]
-
-        steps = 2 * _steps_for(task, loader, options)
-        times = interleaved({"ordinary": per_sample, OURS: lambda: per_sample(private())}, rounds)
-        return {OURS: times[OURS] / times["ordinary"]}
-
-    return {name: row(name) for name in names}
+    table = {}
+    with turns(2) as run:
+        for name in names:
+            jobs = [partial(_job, name, each, 40, options) for each in (ORDINARY, OURS)]
+            ordinary, seconds = run(jobs, rounds * _STEPS.get(name, 4))
+            table[name] = {OURS: seconds / ordinary}
+    return table

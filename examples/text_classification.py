@@ -96,7 +96,7 @@ dp = DifferentialPrivacy(target_epsilon=3.0, delta=1e-5, max_grad_norm=0.5, expe
 if arguments.no_privacy:
     trainer, rate = L.Trainer(max_steps=2 if arguments.quick else 200, devices=1), 1e-4
 else:
-    trainer, rate = L.Trainer(max_steps=2 if arguments.quick else 35, callbacks=[dp], devices=1), 8e-4
+    trainer, rate = L.Trainer(max_steps=2 if arguments.quick else 25, callbacks=[dp], devices=1), 1e-3
 model = Classifier(tokenize(descriptions), rate)
 trainer.fit(model, DataLoader(train, batch_size=64, shuffle=True, collate_fn=collate))
 (result,) = trainer.test(model, DataLoader(test, batch_size=64, collate_fn=collate), verbose=False)

@@ -39,12 +39,12 @@ ARGUMENTS = {
 }
 MAY_IMPORT = {
     "gradients": {"torch", "numpy", "psutil"},
-    "privacy": {"gradients", "torch", "numpy", "cryptography", "dp_accounting"},
+    "privacy": {"gradients", "torch", "numpy", "scipy", "cryptography", "dp_accounting"},
 }
 OUR_PARTS_BELOW = {
     "tracking": {"gradients"},
     "plugin": {"gradients", "privacy", "tracking"},
-    "recipes": set(),
+    "recipes": {"privacy"},
     "fmodule": set(),
     "cli": {"gradients", "privacy", "tracking", "plugin"},
 }
@@ -94,7 +94,7 @@ def test_imports_go_one_way(part):
 
 def test_heavy_packages_wait_until_they_are_used():
     """Beyond what Lightning imports by itself."""
-    code = "import sys, lightning; before = set(sys.modules); import lightning_persample; print(*set(sys.modules) - before)"
+    code = "import sys, lightning; old = {*sys.modules}; import lightning_persample; print(*{*sys.modules} - old)"
     added = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "lightning_persample" in added
     assert not {"wandb", "hydra", "matplotlib", "sklearn", "dp_accounting"} & set(added)

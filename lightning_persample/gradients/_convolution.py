@@ -9,8 +9,9 @@ from torch import Tensor
 from lightning_persample.gradients._forms import Dense, Factored, Form, factoring_pays
 from lightning_persample.gradients._precision import wide, wide_dtype
 
-_MANY_ROWS, _FEW_OUTPUTS = 128, 16
-_PATCH_ELEMENTS = 2**19  # Patches are cut for a few samples at a time, so that they stay in the cache.
+_DENSE_COST = 20  # Lower than for a matrix product, as the factored form cuts its patches and then convolves too.
+_MANY_ROWS, _FEW_CHANNELS = 128, 16
+_PATCH_ELEMENTS = 2**20  # Patches are cut for a few samples at a time, so that they stay in the cache.
 
 
 @dataclass
@@ -45,13 +46,15 @@ class Patches(Form):
 
     def compact(self) -> Form:
         outputs, *patch = self.shape
-        pays = factoring_pays(self._rows, outputs // self.groups, torch.Size(patch).numel())
+        pays = factoring_pays(self._rows, outputs // self.groups, torch.Size(patch).numel(), _DENSE_COST)
         return self if pays else Dense(self.dense())
 
     def dense(self) -> Tensor:
         result = self.grads.new_empty(len(self), *self.shape, dtype=wide_dtype(self.grads.dtype))
-        # Cutting patches pays only where each is used by many outputs, and there are few of them.
-        grouped = self.grads.shape[1] == 1 and (self._rows >= _MANY_ROWS or self.shape[0] < _FEW_OUTPUTS * self.groups)
+        # Cutting patches pays where they are few or thin, and each serves many outputs.
+        outputs, inputs = self.shape[0] // self.groups, self.shape[1]
+        many_patches = self._rows >= _MANY_ROWS and inputs >= _FEW_CHANNELS
+        grouped = self.grads.shape[1] == 1 and (many_patches or outputs < _FEW_CHANNELS)
         for samples in self._pieces(self.inputs[0].numel() + self.grads[0].numel() if grouped else None):
             piece = self.select(samples)
             if grouped:  # Each sample becomes a group of channels of one image.
@@ -72,6 +75,8 @@ class Patches(Form):
         total.add_(self._weight_gradient(grads.flatten(0, 1), self.inputs.flatten(0, 1).to(grads.dtype), self.groups))
 
     def _weight_gradient(self, grads: Tensor, inputs: Tensor, groups: int) -> Tensor:
+        # Some kernels fail on unusual strides, even along an axis of length one.
+        grads, inputs = (tensor.contiguous().view(-1).view(tensor.shape) for tensor in (grads, inputs))
         weight = grads.new_empty(grads.shape[1], *self.shape[1:])
         geometry = (self.stride, self.padding, self.dilation, False, [0] * len(self.kernel), groups)
         return torch.ops.aten.convolution_backward(grads, inputs, weight, None, *geometry, (False, True, False))[1]

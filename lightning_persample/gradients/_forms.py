@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_persample.gradients._precision import squared_norms, wide, wide_dtype
 
 CHUNK_ELEMENTS = 2**22  # How much is materialised at a time, where a form has to be.
-_DENSE_COST = 40  # Multiply-adds that cost as much as writing an element and reading it twice.
+_DENSE_COST = 50  # Multiply-adds that cost as much as writing an element and reading it twice.
 
 
 class Form(ABC):
@@ -98,10 +98,10 @@ class Dense(Form):
         return tuple(tensor.permute(0, *order) for tensor in tensors)
 
 
-def factoring_pays(rows: int, height: int, width: int) -> bool:
+def factoring_pays(rows: int, height: int, width: int, dense_cost: int = _DENSE_COST) -> bool:
     """Whether `rows` outer products are better kept apart than added into a `[height, width]` matrix."""
     factors, matrix = rows * (height + width), height * width
-    return (rows * factors < _DENSE_COST * matrix and factors < 2 * matrix) or 2 * factors < matrix
+    return (rows * factors < dense_cost * matrix and factors < 2 * matrix) or 2 * factors < matrix
 
 
 @dataclass

@@ -134,6 +134,8 @@ def repeat(use: Use) -> Form:
 
 # Matrix products
 
+_MANY_ROWS = 8
+
 
 def _in_the_free_axis(node: Node, slot: int, layout: Layout) -> bool:
     shared_is_right = slot == len(node.next_functions) - 1
@@ -145,7 +147,20 @@ def _product(use: Use, other: Tensor, shared_is_right: bool, factor: float = 1) 
     grad, other = use.axis.split(_times(use.grad, factor)), use.axis.split(other)
     if use.grad.ndim == 2:
         grad, other = grad[:, None], other[:, None]
-    return Factored(other, grad) if shared_is_right else Factored(grad.mT, other.mT)
+    if not shared_is_right:
+        grad, other = grad.mT, other.mT
+    if grad.is_cpu:  # Where it costs no wait to look.
+        grad, other = _without_silent_rows(grad, other)
+    return Factored(other, grad) if shared_is_right else Factored(grad, other)
+
+
+def _without_silent_rows(grad: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    """Drop the rows `[B, G, T, :]` whose gradient is zero in every sample, as when only a class token is read."""
+    rows = grad.shape[2]
+    if rows < _MANY_ROWS or 2 * int(grad[..., :1].any((0, 1, 3)).sum()) > rows:
+        return grad, other
+    (live,) = ((grad.amax((0, 1, 3)) != 0) | (grad.amin((0, 1, 3)) != 0)).nonzero(as_tuple=True)
+    return (grad[:, :, live], other[:, :, live]) if len(live) else (grad[:, :, :1], other[:, :, :1])
 
 
 @rule(_in_the_free_axis, MmBackward0=(0, 1), BmmBackward0=(0, 1))
@@ -224,10 +239,14 @@ def rms_norm(use: Use) -> Form:
 
 @rule(_samples_first, NativeGroupNormBackward0=1)
 def group_norm(use: Use) -> Form:
-    mean, inverse = (wide(use.saved(name))[..., None] for name in ("result1", "result2"))
-    grad, inputs = (wide(tensor).reshape(*use.grad.shape[:2], -1) for tensor in (use.grad, use.saved("input")))
-    products, sums = (values.view(*mean.shape[:2], -1) for values in ((grad * inputs).sum(2), grad.sum(2)))
-    return use.summed(((products - sums * mean) * inverse).flatten(1))
+    # With each image's channels as further groups of one image, torch's own kernel keeps the images apart.
+    images, channels = use.grad.shape[:2]
+    grad, inputs = (wide(x).reshape(1, images * channels, -1).contiguous() for x in (use.grad, use.saved("input")))
+    mean, inverse = (wide(use.saved(name)).reshape(1, -1) for name in ("result1", "result2"))
+    sizes = (*grad.shape, mean.shape[1])
+    weight = grad.new_ones(images * channels)
+    found = torch.ops.aten.native_group_norm_backward(grad, inputs, mean, inverse, weight, *sizes, (False, True, False))
+    return use.summed(found[1].view(images, channels))
 
 
 @rule(_not_in_channels, NativeBatchNormBackward0=1, CudnnBatchNormBackward0=1)

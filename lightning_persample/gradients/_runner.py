@@ -2,7 +2,7 @@
 
 import random
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any, Literal
 
@@ -23,6 +23,7 @@ from lightning_persample.gradients._plan import Reading
 from lightning_persample.gradients._ragged import NOT_COLLATED, MicroBatch, collate, stacks
 from lightning_persample.gradients._result import SampleGradients
 from lightning_persample.gradients._samples import copied
+from lightning_persample.gradients._shared_draws import refuse_shared_draws
 from lightning_persample.gradients._snapshot import untouched
 from lightning_persample.gradients._still import USUAL_LEVEL
 from lightning_persample.gradients._trial import trial
@@ -64,6 +65,7 @@ class Runner:
         self._fallback: Unsupported | None = None
         self._said: set[str] = set()
         self._only_singles = False
+        self._draws_seen: set[Hashable] = set()  # The kinds of step in which shared draws were looked for.
         self._coin = random.Random()
         self._calls = self._next_check = self._misses = 0
 
@@ -199,6 +201,9 @@ class Runner:
             return
         try:
             self._checker.check(self.objective, few, everyone=samples, until=until or (lambda: True))
+            if self._mixing == "raise" and self._draws_seen != self._checker.evidence.features:
+                self._draws_seen = set(self._checker.evidence.features)
+                refuse_shared_draws(self.objective, few[0])
         except Unsupported as failure:
             if not (self._mixing == "share" and Survey.of(self.objective.model).batch_norms):
                 with untouched(self.objective.model):  # An error of the model's own outranks any fall-back.

@@ -64,7 +64,7 @@ def shapes(value: Any) -> Hashable:
     if isinstance(value, _ARRAYS):
         return value.shape
     if isinstance(value, (tuple, list)):
-        return tuple([shapes(item) for item in value])
+        return tuple([item.shape if type(item) is Tensor else shapes(item) for item in value])
     if isinstance(value, Mapping):
         return frozenset([(key, shapes(item)) for key, item in value.items()])
     return None

@@ -6,6 +6,7 @@ levels, so that both sides of each are seen, and a permutation always moves ever
 
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -119,6 +120,7 @@ class Still(TorchDispatchMode):
         self.level = level
         self.coins = False
         self.exhausted = False
+        self.draws: Counter[str] = Counter()  # How much the last pass drew, by source.
         self._count = 1
         self._parameters = {p.untyped_storage()._cdata for p in model.parameters() if not nn.parameter.is_lazy(p)}
         self._overwritten: list[tuple[Tensor, Tensor]] = []
@@ -127,6 +129,7 @@ class Still(TorchDispatchMode):
     def python_and_numpy(self, count: int) -> Iterator[None]:
         """Make their next few hundred draws equal the level, for a pass over `count` samples."""
         self._count = count
+        self.draws.clear()
         words = [_untempered(int(self.level * 2**32) & 0xFFFF0000)] * _WORDS  # Zero low bits make a shuffle rotate.
         random.setstate((3, (*words, 0), None))
         twister = np.random.get_state(legacy=False)["bit_generator"] == "MT19937"
@@ -138,12 +141,13 @@ class Still(TorchDispatchMode):
             yield
         finally:
             python.__class__ = random.Random
-        states: list[Any] = [(random.getstate()[1][0], random.getstate()[1][-1])]
+        states = {"python": (random.getstate()[1][0], random.getstate()[1][-1])}
         if twister:
             state: Any = np.random.get_state()
-            states.append((state[1][0], state[2]))
-        self.exhausted |= any(first != words[0] for first, _ in states)
-        self.coins |= self.exhausted or any(position for _, position in states)
+            states["numpy"] = state[1][0], state[2]
+        self.draws.update({source: position for source, (_, position) in states.items()})
+        self.exhausted |= any(first != words[0] for first, _ in states.values())
+        self.coins |= self.exhausted or any(position for _, position in states.values())
 
     def undo_changes(self) -> None:
         overwritten, self._overwritten = self._overwritten, []
@@ -168,5 +172,7 @@ class Still(TorchDispatchMode):
         out = func(*[given[argument.name] for argument in schema[: len(args)]], **{key: given[key] for key in kwargs})
         if name in _HELD:
             _HELD[name](out, given, self.level)
-            self.coins |= isinstance(out, Tensor) and out.numel() <= self._count
+            drawn = (out if isinstance(out, Tensor) else out[0]).numel()
+            self.coins |= drawn <= self._count
+            self.draws["bernoulli" if name == "native_dropout" else name] += drawn
         return out

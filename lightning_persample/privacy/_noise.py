@@ -9,7 +9,7 @@ from lightning_persample.privacy._random import Stream, keyed_generator
 
 _PAIR_BYTES = 12  # 64 bits for the radius and 32 for the angle
 _SQUARED_UNIT = 2.0**-126
-_CPU_PAIRS = 1 << 17  # stays in the cache, and is long enough for torch to share among threads
+_CPU_PAIRS = 1 << 18  # stays in the cache, and is long enough for torch to share among threads
 _ACCELERATOR_PAIRS = 1 << 21  # few enough copies and kernel launches
 
 
