@@ -21,6 +21,8 @@ from ._errors import ConfigError, blaming
 from ._place import CHECKPOINTS, Place
 
 SEED_VARIABLE = "LIGHTNING_PERSAMPLE_SEED"
+# The Trainer takes any whole number for these, and divides by it once the fit is under way.
+_DIVISORS = ("check_val_every_n_epoch", "val_check_interval", "accumulate_grad_batches")
 
 
 def build(key: str, node: Any, kind: type, **arguments: Any) -> Any:
@@ -92,6 +94,9 @@ def build_trainer(config: DictConfig, place: Place, callbacks: list[Callback], l
     for name in ("callbacks", "logger"):
         if name in node:
             raise ConfigError(f"trainer.{name} is filled in by the command: use the top-level key {name}.")
+    for name in _DIVISORS:
+        if isinstance(value := node.get(name), int) and value < 1:
+            raise ConfigError(f"trainer.{name} must be 1 or more; got {value}.")
 
     def make(**changes: Any) -> Trainer:
         # As a partial, so that Hydra does not copy the callbacks and loggers through a config.
