@@ -92,18 +92,23 @@ class StepCalls:
 
         return shadow(strategy, batch_to_device=batch_to_device)
 
-    def run(self, work: Callable[[], None]) -> None:
-        """Run ``work``, which makes this batch's calls, and log for them all. If one rank fails, all raise."""
+    def run(self, work: Callable[[], Any]) -> list[Any]:
+        """Run ``work``, which makes this batch's calls, and log for them all.
+
+        Returns each rank's result. If one rank fails, all raise.
+        """
         several = self._trainer.world_size > 1
 
         def alone() -> Any:
             with self.isolated():
-                work()
-            return self.logs.shared() if several else {}
+                result = work()
+            return result, self.logs.shared() if several else {}
 
         self._outputs = []
         try:
-            self.logs.flush(on_all_ranks(self._trainer, alone))
+            results, logs = zip(*on_all_ranks(self._trainer, alone), strict=True)
+            self.logs.flush(logs)
+            return list(results)
         finally:
             self._transferred = None
 

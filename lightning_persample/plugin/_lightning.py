@@ -1,7 +1,9 @@
 """Every private name of Lightning that the plugin uses. ``tests/plugin/test_lightning.py`` pins each one."""
 
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from multiprocessing.process import BaseProcess
 from subprocess import Popen
 from typing import Any
 
@@ -26,6 +28,11 @@ def require_lightning_trainer(trainer: object) -> None:
             "Replace `import pytorch_lightning as pl` with `import lightning.pytorch as pl`, "
             "for the Trainer, the module and the callbacks alike."
         )
+
+
+def in_configure_callbacks() -> bool:
+    """Whether a Trainer is asking its module for callbacks. It keeps no record of which ones came from there."""
+    return any(frame.f_code.co_name == "_attach_model_callbacks" for frame, _ in traceback.walk_stack(None))
 
 
 def _loop(trainer: Trainer, stage: str) -> Any:
@@ -149,3 +156,8 @@ def add_to_worker_results(strategy: Strategy, key: str, collect: Callable[[], An
 def child_processes(strategy: Strategy) -> list[Popen]:
     """The ranks that this process started by running its script again."""
     return strategy.launcher.procs if isinstance(strategy.launcher, _SubprocessScriptLauncher) else []
+
+
+def worker_processes(strategy: Strategy) -> list[BaseProcess]:
+    """The ranks that this process spawned or forked."""
+    return list(strategy.launcher.procs) if isinstance(strategy.launcher, _MultiProcessingLauncher) else []

@@ -25,8 +25,8 @@ class Request:
     """One logical batch to fetch."""
 
     indices: list[Any]
-    prepare: Callable[[], None] | None = None
-    """Runs first, in the process that fetches."""
+    prepare: Callable[[str], None] | None = None
+    """Runs before the phases ``"fetch"`` and ``"collate"``, in the process that fetches."""
     tag: Any = None
 
 
@@ -175,11 +175,14 @@ class _Reader(Dataset):
 
     def __getitem__(self, request: Request) -> Any:
         if request.prepare is not None:
-            request.prepare()
+            request.prepare("fetch")
         if request.indices and getattr(self.dataset, "__getitems__", None):
             samples = self.dataset.__getitems__(request.indices)
         else:
             samples = [self.dataset[index] for index in request.indices]
+        if request.prepare is not None:
+            # The dataset may have seeded the generators.
+            request.prepare("collate")
         if not isinstance(samples, list) or len(samples) != len(request.indices):
             # The dataset stacks its own batches, so there are no samples to keep.
             return self.assemble.collate_fn(samples)

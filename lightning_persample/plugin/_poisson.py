@@ -16,7 +16,7 @@ from lightning_persample.plugin._loader import OpenLoader, Request
 from lightning_persample.plugin._population import Population
 from lightning_persample.privacy._dpsgd import DPSGD
 from lightning_persample.privacy._random import Randomness
-from lightning_persample.privacy._sampling import poisson_draw, sample_rate
+from lightning_persample.privacy._sampling import deal, poisson_draw, sample_rate
 
 _CHECKED_ITEMS = 16
 
@@ -63,7 +63,7 @@ class PoissonLoader(OpenLoader):
     def _arrived(self, batch: LogicalBatch) -> LogicalBatch:
         if self.loader.num_workers and isinstance(batch, LogicalBatch):
             # The transfer hooks, which may augment, run here and not in the worker.
-            self._scramble(f"transfer/{_lightning.batches_begun(self._trainer)}", batch.tag.step)
+            self.scramble(f"transfer/{_lightning.batches_begun(self._trainer)}", batch.tag.step)
         return batch
 
     def check_samples(self, copies: int = 1) -> list[Any]:
@@ -71,7 +71,7 @@ class PoissonLoader(OpenLoader):
         indices = self.population.indices
         count = min(_CHECKED_ITEMS, len(indices))
         chosen = [int(indices[k * (len(indices) - 1) // max(count - 1, 1)]) for k in range(count)]
-        self._scramble("check", self._dpsgd.budget.steps)
+        self.scramble("check", self._dpsgd.budget.steps)
         samples = self.fetch([index for index in chosen for _ in range(copies)])
         self.example = samples[0]
         return samples
@@ -87,7 +87,7 @@ class PoissonLoader(OpenLoader):
         share = math.ceil(len(batches.sampler) / self._trainer.world_size)
         return share // self.batch_size if batches.drop_last else math.ceil(share / self.batch_size)
 
-    def _scramble(self, purpose: str, step: int) -> None:
+    def scramble(self, purpose: str, step: int) -> None:
         self._randomness.scramble_generators(purpose, step, self._trainer.strategy.root_device)
 
     def _epoch(self) -> Iterator[Request]:
@@ -103,11 +103,14 @@ class PoissonLoader(OpenLoader):
                 sample_rate=self.sample_rate,
                 world_size=trainer.world_size,
             )
-            for part in range(parts):
-                share = drawn[len(drawn) * part // parts : len(drawn) * (part + 1) // parts]
-                scramble = partial(self._randomness.scramble_generators, f"fetch/{position + part}", step, device)
+            for part, share in enumerate(deal(self._randomness, step, drawn, parts)):
+                scramble = partial(_scramble_for, self._randomness, position + part, step, device)
                 yield Request([int(indices[i]) for i in share], scramble, Share(step, part == 0, part == parts - 1))
             position, step = position + parts, step + 1
+
+
+def _scramble_for(randomness: Randomness, position: int, step: int, device: Any, phase: str) -> None:
+    randomness.scramble_generators(f"{phase}/{position}", step, device)
 
 
 class LoaderView:

@@ -6,19 +6,32 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerStatus
 
 from lightning_persample.gradients._runner import check_method
 from lightning_persample.plugin import _lightning, _ranks
 from lightning_persample.plugin._evaluation import ragged_evaluation
+from lightning_persample.plugin._lineage import inherit_ledger
 from lightning_persample.plugin._private_fit import PrivateFit
 from lightning_persample.plugin._progress import Progress
 from lightning_persample.plugin._shadow import shadow
-from lightning_persample.plugin._spawn import Returning, return_to_parent
+from lightning_persample.plugin._spawn import Returning, leave_note, recover_note, return_to_parent
 from lightning_persample.plugin._strategy import PerSampleStrategy
 from lightning_persample.privacy._dpsgd import DPSGD
-from lightning_persample.privacy._errors import PrivacyError
+from lightning_persample.privacy._errors import PrivacyError, refuse
 from lightning_persample.privacy._report import PrivacyReport
 from lightning_persample.privacy._settings import PrivacySettings, check_count
+
+_DETACHED = (
+    "DifferentialPrivacy is not attached to this fit, so the step would have no clipping or noise. Give it to "
+    "Trainer(callbacks=...) before the fit, and call super().setup in a subclass. A hook must not call this Trainer's "
+    "validate, test or predict during the fit: use another Trainer, on a copy of the model."
+)
+_BUSY = "This DifferentialPrivacy is in the middle of another Trainer's fit. Run the fits one after the other."
+_MADE_IN_A_RANK = (
+    "configure_callbacks makes DifferentialPrivacy inside a spawned or forked rank, so its ledger would end with that "
+    'process while the weights live on. Give it to Trainer(callbacks=...), or use strategy="ddp".'
+)
 
 
 class DifferentialPrivacy(Returning):
@@ -85,7 +98,8 @@ class DifferentialPrivacy(Returning):
         self._dpsgd = DPSGD(settings)
         self._explanation = "No fit has run yet, so no parameter has been seen."
         self._fit: PrivateFit | None = None
-        self._attached: ExitStack | None = None
+        self._attached: dict[Trainer, ExitStack] = {}
+        self._made_by_module = _lightning.in_configure_callbacks()
 
     @property
     def epsilon(self) -> float:
@@ -126,9 +140,16 @@ class DifferentialPrivacy(Returning):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         _lightning.require_lightning_trainer(trainer)
-        self._detach()
-        self._attached = attached = ExitStack()
-        return_to_parent(trainer, self, lambda: (self.state_dict(), self._explanation))
+        self._detach(trainer)
+        if stage == "fit" and self._fit is not None:
+            if self._fit.trainer.state.status == TrainerStatus.RUNNING:
+                refuse([_BUSY])
+            self._detach(self._fit.trainer)
+        if stage == "fit" and self._made_by_module and _lightning.start_method(trainer.strategy):
+            refuse([_MADE_IN_A_RANK])
+        inherit_ledger(self._dpsgd, [trainer, pl_module] if self._made_by_module else [trainer])
+        self._attached[trainer] = attached = ExitStack()
+        return_to_parent(trainer, self, self._sent)
         strategy, strategy_size = trainer.strategy, None
         if isinstance(strategy, PerSampleStrategy):
             if stage != "fit":
@@ -138,48 +159,66 @@ class DifferentialPrivacy(Returning):
             if trainer.world_size == 1:
                 attached.enter_context(_lightning.without_injected_samplers(trainer))
         if stage == "fit":
-            self._fit = PrivateFit(trainer, self._dpsgd, self._method, self._micro_batch_size or strategy_size)
-            attached.enter_context(self._fit.attached())
+            _ranks.own_weights(trainer)
+            note = partial(leave_note, trainer, self, self._sent)
+            fit = PrivateFit(trainer, self._dpsgd, self._method, self._micro_batch_size or strategy_size, note)
+            attached.enter_context(fit.attached())
+            self._fit = fit
             resume = partial(self._resume, trainer, strategy.load_model_state_dict)
             attached.enter_context(shadow(strategy, load_model_state_dict=resume))
         attached.enter_context(ragged_evaluation(trainer, stage, strategy_size))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._fit is not None:
-            self._fit.begin_training()
+        self._require_fit(trainer).begin_training()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        self._require_fit(trainer)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        # The batch's own hooks have run since it started.
+        self._require_fit(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
-        if self._progress is not None:
-            self._progress.after_batch()
+        if progress := self._progress(trainer):
+            progress.after_batch()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._progress is not None:
-            self._progress.before_validation()
+        if progress := self._progress(trainer):
+            progress.before_validation()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._progress is not None:
-            self._progress.after_validation()
+        if progress := self._progress(trainer):
+            progress.after_validation()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._progress is not None:
-            self._progress.end()
+        if progress := self._progress(trainer):
+            progress.end()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._detach()
+        self._detach(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._detach()
+        self._detach(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._detach()
-        _ranks.end_children_at_exit(trainer)
+        self._detach(trainer)
+        _ranks.end_children_at_exit(trainer.strategy)
+        recover_note(trainer, self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_fit": None, "_attached": None}
+        return super().__getstate__() | {"_fit": None, "_attached": {}, "_made_by_module": False}
 
-    @property
-    def _progress(self) -> Progress | None:
-        return None if self._fit is None else self._fit.progress
+    def _fit_of(self, trainer: Trainer) -> PrivateFit | None:
+        return self._fit if self._fit is not None and self._fit.trainer is trainer else None
+
+    def _require_fit(self, trainer: Trainer) -> PrivateFit:
+        if (fit := self._fit_of(trainer)) is None:
+            raise PrivacyError(_DETACHED)
+        return fit
+
+    def _progress(self, trainer: Trainer) -> Progress | None:
+        fit = self._fit_of(trainer)
+        return None if fit is None else fit.progress
 
     def _resume(self, trainer: Trainer, load_weights: Any, checkpoint: Mapping[str, Any], **kwargs: Any) -> None:
         """Read the ledger before the weights, so that a checkpoint which is refused changes nothing."""
@@ -196,13 +235,18 @@ class DifferentialPrivacy(Returning):
             raise PrivacyError(f"Cannot resume {trainer.ckpt_path}. {error}") from error
         load_weights(checkpoint, **kwargs)
 
+    def _sent(self) -> tuple[dict[str, Any], str]:
+        return self.state_dict(), self._explanation
+
     def _receive(self, sent: Any) -> None:
         state, self._explanation = sent
         self.load_state_dict(state)
 
-    def _detach(self) -> None:
-        fit, attached, self._fit, self._attached = self._fit, self._attached, None, None
-        if attached is not None:
+    def _detach(self, trainer: Trainer) -> None:
+        """End this Trainer's run alone: a hook may have started it in the middle of another's fit."""
+        if (fit := self._fit_of(trainer)) is not None:
+            self._fit = None
+        if (attached := self._attached.pop(trainer, None)) is not None:
             attached.close()
         if fit is not None and fit.runner is not None:
             self._explanation = fit.runner.explain()

@@ -12,6 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parameter import is_lazy
 
+from lightning_persample.gradients._errors import SamplesMixError
 from lightning_persample.gradients._runner import Runner
 from lightning_persample.plugin import _lightning, _ranks, _refusals
 from lightning_persample.plugin._batch import LogicalBatch
@@ -33,10 +34,16 @@ from lightning_persample.privacy._step import Step
 
 
 class PrivateFit:
-    """Replaces the training loader with Poisson draws, and ``training_step`` with a clipped and noised sum."""
+    """Replaces the training loader with Poisson draws, and ``training_step`` with a clipped and noised sum.
 
-    def __init__(self, trainer: Trainer, dpsgd: DPSGD, method: str, micro_batch_size: int | None) -> None:
-        self._trainer, self._dpsgd, self._method, self._micro_batch_size = trainer, dpsgd, method, micro_batch_size
+    ``on_change`` is called whenever the report has changed, before the weights do.
+    """
+
+    def __init__(
+        self, trainer: Trainer, dpsgd: DPSGD, method: str, micro_batch_size: int | None, on_change: Callable[[], None]
+    ) -> None:
+        self.trainer, self._dpsgd, self._method, self._micro_batch_size = trainer, dpsgd, method, micro_batch_size
+        self._on_change = on_change
         self._module = trainer.lightning_module
         self._calls = StepCalls(trainer, PrivacyError)
         self._generators = UserGenerators()
@@ -53,7 +60,7 @@ class PrivateFit:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        trainer, strategy = self._trainer, self._trainer.strategy
+        trainer, strategy = self.trainer, self.trainer.strategy
         if problems := _refusals.fatal_problems(trainer):
             if (loader := _lightning.passed_train_loader(trainer)) is not None:
                 problems += read_population(loader, trainer.world_size)[1]
@@ -72,17 +79,18 @@ class PrivateFit:
             yield
 
     def begin_training(self) -> None:
-        self._monitors = _refusals.monitors(self._trainer)
+        self._monitors = _refusals.monitors(self.trainer)
         self._generators.put_aside()
-        randomness = Randomness(self._dpsgd.settings.seed, self._trainer.global_rank)
-        randomness.scramble_generators("fit", self._dpsgd.budget.steps, self._trainer.strategy.root_device)
-        if self._dpsgd.budget.noise_multiplier is None and not self._trainer.global_step:
+        randomness = Randomness(self._dpsgd.settings.seed, self.trainer.global_rank)
+        randomness.scramble_generators("fit", self._dpsgd.budget.steps, self.trainer.strategy.root_device)
+        if self._dpsgd.budget.noise_multiplier is None and not self.trainer.global_step:
             # For hooks that read it before the first batch. What goes wrong here is listed then, with the rest.
             with suppress(PrivacyError):
                 self._plan(0)
+        self._on_change()
 
     def _load(self, request: Callable[[], Any]) -> Feed:
-        trainer, given = self._trainer, self._generators.call(request)
+        trainer, given = self.trainer, self._generators.call(request)
         population, problems = read_population(given, trainer.world_size)
         if problems := problems + _refusals.loop_problems(trainer):
             problems += _refusals.set_up_problems(trainer)
@@ -115,7 +123,7 @@ class PrivateFit:
             refuse(_refusals.monitor_problems(self._monitors, hook, [name]))
 
     def _training_step(self, batch: Any, *_: Any) -> dict[str, Any]:
-        trainer, logical = self._trainer, self._feed.current
+        trainer, logical = self.trainer, self._feed.current
         if self._checked is not self._loader:
             self._start()
         if logical is None:
@@ -124,7 +132,14 @@ class PrivateFit:
             # A step that the last epoch left unfinished is dropped unreleased.
             self._epoch, self._step = trainer.current_epoch, None
             _ranks.stay_equal(trainer)
-        self._calls.run(partial(self._add, logical, batch))
+        try:
+            digests = self._calls.run(partial(self._add, logical, batch))
+        except SamplesMixError:
+            self._dpsgd.note_mismatch()
+            self._on_change()
+            raise
+        if len(set(digests)) > 1:
+            refuse([_refusals.UNEQUAL_TRAINABLE])
         # A backward() of the user's own, in the step or a hook, has left raw gradients, which ours would be added to.
         self._module.zero_grad(set_to_none=True)
         if not logical.tag.last:
@@ -132,11 +147,16 @@ class PrivateFit:
         step, self._step = self._step, None
         with self._calls.isolated():
             gradients = step.release()  # type: ignore[union-attr]
+        self._on_change()
         self.progress.stepped()  # type: ignore[union-attr]
+        if self._dpsgd.budget.steps_allowed == 0 and self._steps_left(0) is None:
+            # Only then, as Lightning also validates when it is told to stop.
+            trainer.should_stop = True
         return self._calls.output(gradients)
 
-    def _add(self, logical: LogicalBatch, batch: Any) -> None:
-        trainer = self._trainer
+    def _add(self, logical: LogicalBatch, batch: Any) -> bytes:
+        """Add a batch to its step. Returns the digest of the parameters that the step is for."""
+        trainer = self.trainer
         if logical.tag is self._taken:
             refuse([f"The optimizer {type(trainer.optimizers[0]).__name__} {_refusals.REEVALUATION}"])
         self._taken = logical.tag
@@ -149,26 +169,30 @@ class PrivateFit:
             _lightning.forget_step_logs(trainer)
             self._plan(_lightning.batches_begun(trainer) - 1)
             self._step = self._dpsgd.step()
+        else:
+            # As opening a step does: a hook or the dataset may have seeded the generators since.
+            self._loader.scramble(f"model/{_lightning.batches_begun(trainer)}", logical.tag.step)
         if self._step is None or self.runner is None or logical.tag.step != self._dpsgd.budget.steps:
             raise PrivacyError(
                 "A training batch was skipped without running training_step, so this draw is not the one for this "
                 "step. An optimizer_step override must always run optimizer_closure."
             )
         self._step.add(itertools.chain.from_iterable(map(self.runner.parts, logical.drain())))
+        return self._step.sums.digest
 
     def _start(self) -> None:
         """Find all that can be known about a new loader before a step, and refuse on all ranks or on none."""
-        if self._trainer.world_size > 1:
-            refuse_unequal_items(self._trainer, self._loader)
-        _refusals.agree(self._trainer, self._inspect)
+        if self.trainer.world_size > 1:
+            refuse_unequal_items(self.trainer, self._loader)
+        _refusals.agree(self.trainer, self._inspect)
         self._checked = self._loader
         if self.progress is None and self.runner is not None:
-            position = _lightning.batches_begun(self._trainer) - 1
-            plan, left = self._plan(position), self._steps_left(position)
-            self.progress = Progress(self._trainer, self._dpsgd, plan, self.runner.method, left)
+            position = _lightning.batches_begun(self.trainer) - 1
+            plan, left = self._plan(position), self._steps_left(position) or self._dpsgd.budget.steps_allowed
+            self.progress = Progress(self.trainer, self._dpsgd, plan, self.runner.method, left)
 
     def _inspect(self) -> tuple[list[str], dict[str, Any]]:
-        trainer, position = self._trainer, _lightning.batches_begun(self._trainer) - 1
+        trainer, position = self.trainer, _lightning.batches_begun(self.trainer) - 1
         with self._calls.isolated():
             self.runner, problems = first_check(
                 trainer, self._dpsgd, self._loader, self._calls, self._method, self.runner
@@ -196,7 +220,7 @@ class PrivateFit:
         return self._planned[1]
 
     def _steps_left(self, position: int) -> int | None:
-        trainer, accumulation = self._trainer, self._loader.accumulation
+        trainer, accumulation = self.trainer, self._loader.accumulation
         limits = [] if trainer.max_steps == -1 else [trainer.max_steps - trainer.global_step]
         if trainer.max_epochs not in (None, -1) and _lightning.max_epochs_was_set(trainer):
             steps_in_epoch = math.ceil(trainer.num_training_batches / accumulation)

@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import Strategy
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from lightning_persample.gradients._errors import SamplesMixError
 from lightning_persample.plugin import _lightning
@@ -75,6 +77,15 @@ def copy_from_rank_zero(trainer: Trainer, tensors: Iterable[Tensor]) -> None:
             tensor.copy_(dense)
 
 
+def own_weights(trainer: Trainer) -> None:
+    """Take the model out of memory that it shares with other ranks, which Lightning does only after a spawn."""
+    if _lightning.start_method(trainer.strategy) is not None:
+        module = trainer.lightning_module
+        for tensor in [*module.parameters(), *module.buffers()]:
+            if not is_lazy(tensor) and tensor.is_cpu and tensor.layout == torch.strided and tensor.is_shared():
+                tensor.data = tensor.data.clone()
+
+
 def start_equal(trainer: Trainer) -> None:
     """The one job of the DDP wrapper that is still needed: all ranks begin from rank zero's weights."""
     module = trainer.lightning_module
@@ -93,9 +104,18 @@ def stay_equal(trainer: Trainer) -> None:
             start_equal(trainer)
 
 
-def end_children_at_exit(trainer: Trainer) -> None:
+def end_workers(strategy: Strategy) -> None:
+    """After an interrupt: spawned or forked ranks that it did not reach would train on."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for worker in _lightning.worker_processes(strategy):
+        worker.join(max(deadline - time.monotonic(), 0))
+        worker.kill()
+        worker.join()
+
+
+def end_children_at_exit(strategy: Strategy) -> None:
     """After an error: ranks that this one started must not outlive it, waiting in a collective for their time-out."""
-    if children := _lightning.child_processes(trainer.strategy):
+    if children := _lightning.child_processes(strategy):
         atexit.register(_end, children)
 
 

@@ -26,6 +26,11 @@ CHANGING_ACCUMULATION = (
     "changes accumulate_grad_batches during the fit, and with it the sample rate that the noise is set for. "
     "Keep it constant, or reload the loader with another batch_size."
 )
+UNEQUAL_TRAINABLE = (
+    "The ranks differ in which parameters are trainable, so they would sum the gradients of different layers. The "
+    "global generators differ between ranks during a private fit: to freeze or thaw at random, use a generator of "
+    "your own, seeded alike on all ranks."
+)
 
 
 def fatal_problems(trainer: Trainer) -> list[str]:

@@ -1,6 +1,10 @@
 """Bringing a callback's state back from a spawned or forked rank, which Lightning does not do."""
 
+import json
+import multiprocessing
+import os
 import pickle
+import secrets
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from lightning.pytorch import Callback, Trainer
 
-from lightning_persample.plugin import _lightning
+from lightning_persample.plugin import _lightning, _ranks
 
 _living: "WeakValueDictionary[int, Returning]" = WeakValueDictionary()
 
@@ -18,9 +22,11 @@ class Returning(Callback):
     """A callback whose copy in a child process can send something to the original."""
 
     _copied_from: int | None = None
+    _token: str
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         callback = super().__new__(cls)
+        callback._token = secrets.token_hex(16)
         _living[id(callback)] = callback
         return callback
 
@@ -33,17 +39,42 @@ class Returning(Callback):
 
 def return_to_parent(trainer: Trainer, callback: Returning, collect: Callable[[], Any]) -> None:
     """After this run, call ``_receive(collect())`` on the parent's callback. Does nothing without a waiting parent."""
-    method = _lightning.start_method(trainer.strategy)
-    if method is not None:
-        # A fork keeps addresses.
-        address = id(callback) if method == "fork" else callback._copied_from
+    if (address := _original(trainer, callback)) is not None:
         _lightning.add_to_worker_results(trainer.strategy, f"callback {address}", lambda: _Letter(address, collect()))
+
+
+def leave_note(trainer: Trainer, callback: Returning, collect: Callable[[], Any]) -> None:
+    """Keep ``collect()``, in plain types, where the parent finds it: a rank that fails or is killed runs no hook."""
+    address, parent = _original(trainer, callback), multiprocessing.parent_process()
+    if address is not None and parent is not None and trainer.local_rank == 0:
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8", delete=False) as file:
+            file.write(json.dumps(collect()))
+        os.replace(file.name, _note(callback, parent.pid, address))
+
+
+def recover_note(trainer: Trainer, callback: Returning) -> None:
+    """In the parent of a run that failed: end its ranks, so that their last note is final, and ``_receive`` that."""
+    _ranks.end_workers(trainer.strategy)
+    if (path := _note(callback, os.getpid(), id(callback))).exists():
+        callback._receive(json.loads(path.read_text(encoding="utf-8")))
+        path.unlink()
+
+
+def _original(trainer: Trainer, callback: Returning) -> int | None:
+    """The callback's address in the waiting parent, if there is one. A fork keeps addresses."""
+    method = _lightning.start_method(trainer.strategy)
+    return None if method is None else id(callback) if method == "fork" else callback._copied_from
+
+
+def _note(callback: Returning, process: int | None, address: int) -> Path:
+    # No hook runs in the parent before it forks, so both sides work the name out. Copies share the token.
+    return Path(tempfile.gettempdir(), f"lightning-persample-{callback._token}-{process}-{address}.json")
 
 
 class _Letter:
     """Delivers itself when it is unpickled. A stock launcher in the parent runs no other code of ours."""
 
-    def __init__(self, address: int | None, sent: Any) -> None:
+    def __init__(self, address: int, sent: Any) -> None:
         # The results go through a pipe that is read only after the ranks exit, so they must fit its small buffer.
         with tempfile.NamedTemporaryFile(suffix=".pickle", delete=False) as file:
             pickle.dump(sent, file)
@@ -60,3 +91,4 @@ def _deliver(address: int, name: str) -> None:
     # A callback that configure_callbacks made in the child has no original.
     if (callback := _living.get(address)) is not None:
         callback._receive(sent)
+        _note(callback, os.getpid(), address).unlink(missing_ok=True)

@@ -74,6 +74,7 @@ class PerSampleStrategy(DDPStrategy):
         if self._alone:
             self._attached.enter_context(_lightning.without_injected_samplers(trainer))
         if stage == "fit":
+            _ranks.own_weights(trainer)
             self._fit = MeanFit(trainer, self.micro_batch_size)
             self._attached.enter_context(self._fit.attached())
         self._attached.enter_context(ragged_evaluation(trainer, stage, self.micro_batch_size))
@@ -98,8 +99,7 @@ class PerSampleStrategy(DDPStrategy):
     on_train_end = on_validation_start
 
     def on_exception(self, exception: BaseException) -> None:
-        if self.lightning_module is not None:
-            _ranks.end_children_at_exit(self._trainer)
+        _ranks.end_children_at_exit(self)
 
     def teardown(self) -> None:
         self._detach()

@@ -54,6 +54,13 @@ class Budget:
         return self.settings.noise_multiplier
 
     @property
+    def steps_allowed(self) -> int | None:
+        """How many more steps the plan for `target_epsilon` holds, or `None` without one."""
+        if self.settings.target_epsilon is None or self.plan is None:
+            return None
+        return max((self.plan.last_step or 0) - self.steps, 0)
+
+    @property
     def live_epsilon(self) -> float:
         """A cheap figure for each step: never below `epsilon`, some percent above at most, and exact at the end."""
         if self.plan is None or not self.steps:
@@ -84,7 +91,7 @@ class Budget:
         """The plan under which one more step may be taken."""
         if self.plan is None:
             raise PrivacyError("A private step was asked for before its rate and noise were planned.")
-        if self.settings.target_epsilon is not None and self.steps >= (self.plan.last_step or 0):
+        if self.steps_allowed == 0:
             raise self._used_up()
         return self.plan
 

@@ -1,5 +1,6 @@
 """The memory in which a step's noisy sums are built, reused from step to step."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -17,13 +18,15 @@ class SumBuffer:
 
     `totals` are views in each parameter's shape, float32 or wider, that together fill `gradients`. `noisy_counts` and
     `exact_counts` `[BINS]` are views too, for bins laid out around the norm `center`. So are `flags` `[2]`, by which
-    a rank tells the others that it is on the graph method, and that a check has failed.
+    a rank tells the others that it is on the graph method, and that a check has failed. Only buffers with the same
+    `digest` can be summed.
     """
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], center: float) -> None:
         self.parameters = parameters
         self.center = center
         self._layout = _layout(parameters)
+        self.digest = hashlib.sha256(repr([(n, p.shape, p.dtype) for n, p in parameters.items()]).encode()).digest()
         groups: dict[tuple[torch.device, torch.dtype], dict[str, nn.Parameter]] = defaultdict(dict)
         for name, parameter in parameters.items():
             groups[parameter.device, torch.promote_types(parameter.dtype, torch.float32)][name] = parameter

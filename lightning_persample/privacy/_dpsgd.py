@@ -45,6 +45,10 @@ class DPSGD:
         # A copy must not carry the dataset's items, a half-built sum or exact counts.
         return self.__dict__ | {"_fit": None, "_exact": Window(self._exact.center, private=False)}
 
+    @property
+    def running(self) -> bool:
+        return self._fit is not None
+
     def start(
         self,
         runner: Runner,
@@ -92,6 +96,11 @@ class DPSGD:
         if self.settings.clipping == "adaptive":
             quantile = self._noisy.statistics(self.bound).quantile(self.settings.clipping_quantile)
             self.bound = adapted_bound(self.bound, quantile, self._noisy.trust())
+
+    def note_mismatch(self) -> None:
+        """A check has failed on some rank, and ends the fit before a step could tell the others."""
+        if self._fit is not None:
+            self._history.note_checks(self._fit.runner.checks_passed, mismatched=True)
 
     def stop(self) -> None:
         """End the fit, after an error too. No gradient is left on the model."""

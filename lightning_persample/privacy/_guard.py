@@ -24,6 +24,10 @@ _FROM_DATA = (
     "is changed by the forward pass in a way that depends on the data, and would reveal it without noise. "
     "Remove the update, make it from public data before the fit, or put the module in eval mode if that stops it."
 )
+_LATE = (
+    "is changed by the forward pass from the weights alone, but was not when the fit began. An empty draw runs no "
+    "forward pass, so the step at which the change starts would reveal the draw. Make it in on_train_batch_end."
+)
 _REMEMBERS = (
     "gives a sample a loss that depends on the samples before it, so one item can move the gradients of many. It keeps "
     "something between calls of training_step: a queue, a hidden state, a running statistic or a random generator of "
@@ -144,8 +148,11 @@ class StateGuard:
         """Undo what was written since `held`, and refuse unless it follows from the weights alone."""
         changes, toggled = held.undo()
         if changes or toggled:
-            due = self._changes_due()
+            # Without earlier writes nothing is due, and the rehearsal only finds the cause.
+            late = not self._writes
+            due = self._rehearse() if late else self._changes_due()
             self._refuse([at for at, value in changes.items() if at not in due or not same(value, due[at])], toggled)
+            self._refuse(changes if late else [], [], _LATE)
 
     def verify_trainable(self, now: list[str], noised: Mapping[str, nn.Parameter]) -> None:
         refuse([f"'{name}' {_TOGGLED}" for name in now if name not in noised])
@@ -188,7 +195,7 @@ class StateGuard:
         self._refuse([at for at in first | second if at not in agreed], [])
         return first
 
-    def _refuse(self, from_data: Iterable[Place], toggled: Iterable[Place]) -> None:
-        faults = [(*at, _FROM_DATA) for at in from_data] + [(*at, _TOGGLED) for at in toggled]
+    def _refuse(self, written: Iterable[Place], toggled: Iterable[Place], cause: str = _FROM_DATA) -> None:
+        faults = [(*at, cause) for at in written] + [(*at, _TOGGLED) for at in toggled]
         paths = {module: f"{path}." if path else "" for path, module in self._model.named_modules()} if faults else {}
         refuse([f"'{paths[module]}{name}' (in {type(module).__name__}) {fault}" for module, name, fault in faults])

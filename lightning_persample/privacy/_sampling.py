@@ -30,3 +30,15 @@ def poisson_draw(
         drawn.append(positions[positions < owned])
         last = int(positions[-1])
     return (np.concatenate(drawn) * world_size + randomness.rank).tolist()
+
+
+def deal(randomness: Randomness, step: int, drawn: list[int], parts: int) -> list[list[int]]:
+    """Spread a draw over `parts` batches, each item by itself.
+
+    Even shares would let one added item move others into another batch, whose loss may be another.
+    """
+    if parts == 1:
+        return [drawn]
+    places = randomness.stream("dealing", step).integers(len(drawn)) % np.uint64(parts)
+    items = np.array(drawn, dtype=np.int64)
+    return [items[places == part].tolist() for part in range(parts)]

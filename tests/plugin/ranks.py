@@ -3,10 +3,12 @@
 Starting a process costs seconds, so one run holds many fits. Each rank writes the names of those that passed.
 """
 
+import multiprocessing
 import os
 import random
 import signal
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +16,8 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.strategies import DDPStrategy
 from scipy.stats import binom
 from torch import nn
 from torch.nn import functional as F
@@ -193,6 +197,39 @@ class Resetting(Net):
         self.head.reset_parameters()
 
 
+class Thawing(Net):
+    """From ``epoch`` on, each rank trains one of two layers of the same shape."""
+
+    def __init__(self, epoch):
+        super().__init__(nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)))
+        self.epoch = epoch
+
+    def on_train_epoch_start(self):
+        self.body[1][self.global_rank % 2].requires_grad_(self.current_epoch < self.epoch)
+
+
+def unequal_layers():
+    for epoch in 0, 1:
+        with pytest.raises(PrivacyError, match="which parameters are trainable"):
+            trainer(dp := noiseless(rows()), max_epochs=2).fit(Thawing(epoch), loader())
+        assert dp.steps == epoch
+
+
+class MixingLate(Net):
+    def training_step(self, batch, batch_idx):
+        x, y = batch
+        if self.global_step == 3 and self.global_rank == 1:
+            # A new use of a parameter sets off a check.
+            return F.cross_entropy(self(x - x.mean(0)) * self.head.bias, y)
+        return self.loss(batch)
+
+
+def late_mixing():
+    with pytest.raises(RuntimeError, match='method="loop"'):
+        trainer(dp := noiseless(rows()), max_steps=5).fit(MixingLate(), loader())
+    assert dp.steps == 3 and 1 <= dp.report().unverified_steps <= 3
+
+
 class Augmented(D.Dataset):
     """Flips at random, from a generator of its own, and holds a path that differs from rank to rank."""
 
@@ -258,6 +295,60 @@ def parent():
     assert 2.95 < dp.epsilon == dp.report().epsilon <= 3
 
 
+def shared_memory():
+    # Its ranks then start without importing anything.
+    multiprocessing.set_forkserver_preload(["tests.plugin.ranks"])
+    data = rows()
+    for privacy, strategy in [
+        (True, DDPStrategy(start_method="forkserver")),
+        (True, "ddp_fork"),
+        (False, PerSampleStrategy(start_method="fork")),
+    ]:
+        # An earlier spawn leaves a model in shared memory.
+        model, expected = built().share_memory(), by_hand(built(), data, 0.5 if privacy else None, steps=2)
+        trainer(*[noiseless(data)] * privacy, strategy=strategy, max_steps=2).fit(model, loader(data, batch_size=6))
+        torch.testing.assert_close(weights(model), expected)
+
+
+def fail(*_, **__):
+    raise KeyError("the cause")
+
+
+class Interrupting(Net):
+    """Interrupts the parent alone, as a notebook may, and notes how far the ranks go."""
+
+    def on_train_batch_end(self, *_):
+        if self.global_rank == 0:
+            Path(f"step-{self.global_step}").touch()
+            if self.global_step == 2:
+                os.kill(os.getppid(), signal.SIGINT)
+
+
+def failed_children():
+    for strategy, model, words, steps in [
+        (DDPStrategy(start_method="forkserver"), Failing(), "the cause", 2),
+        (PerSampleStrategy(start_method="fork"), MixingLate(), 'method="loop"', 3),
+    ]:
+        dp = private(expected_batch_size=12, clipping="adaptive")
+        with pytest.raises(Exception, match=words):
+            trainer(dp, strategy=strategy, max_steps=5).fit(model, loader())
+        assert dp.steps == steps and dp.epsilon > 0 and (dp.report().unverified_steps > 0) == (steps == 3)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(SystemExit):
+        trainer(dp := private(), strategy="ddp_fork", max_steps=10**6).fit(Interrupting(), loader())
+    signal.signal(signal.SIGINT, handler)
+    assert 0 <= dp.steps - len(list(Path().glob("step-*"))) <= 1
+    assert not list(Path(tempfile.gettempdir()).glob(f"lightning-persample-*-{os.getpid()}-*"))
+
+    with pytest.raises(Exception, match="the cause"):
+        trainer(LambdaCallback(setup=fail), strategy=PerSampleStrategy(start_method="fork")).fit(Net(), loader())
+    model = Net()
+    model.configure_callbacks = private
+    with pytest.raises(Exception, match="configure_callbacks makes DifferentialPrivacy inside"):
+        trainer(strategy="ddp_fork").fit(model, loader())
+
+
 SCENARIOS = {
     "all": [
         updates,
@@ -270,11 +361,13 @@ SCENARIOS = {
         augmentation,
         shared_errors,
         random_hooks,
+        unequal_layers,
+        late_mixing,
         checkpoint,
     ],
     "updates": [updates, noise, logs],
     "death": [death],
-    "parent": [parent],
+    "parent": [parent, shared_memory, failed_children],
 }
 
 if __name__ == "__main__":

@@ -59,6 +59,13 @@ def test_passed_train_loader():
         assert during.seen == [passed]
 
 
+def test_in_configure_callbacks():
+    model, seen = Net(), []
+    model.configure_callbacks = lambda: seen.append(_lightning.in_configure_callbacks())
+    trainer(during := During(lambda _: _lightning.in_configure_callbacks())).fit(model, loader())
+    assert (seen, during.seen) == ([True], [False])
+
+
 def test_injected_samplers():
     run = trainer(devices=2)
     assert _lightning.injects_samplers(run) and not _lightning.injects_samplers(trainer())
@@ -153,5 +160,6 @@ def test_launchers():
     popening = trainer(devices=2)
     assert (_lightning.start_method(forking.strategy), _lightning.start_method(popening.strategy)) == ("fork", None)
     assert _lightning.child_processes(popening.strategy) is popening.strategy.launcher.procs
+    assert _lightning.worker_processes(forking.strategy) == forking.strategy.launcher.procs
     _lightning.add_to_worker_results(forking.strategy, "ours", lambda: 5)
     assert forking.strategy.launcher.get_extra_results(forking)["ours"] == 5

@@ -173,6 +173,14 @@ def test_a_clamp_on_the_weights_that_binds_only_later_is_applied_at_every_step()
     assert module.gradients[2:] == [0.5] * 6
 
 
+@pytest.mark.parametrize("method", ["auto", "loop"])
+def test_a_clamp_that_starts_late_is_refused_with_its_true_cause(method):
+    module = Module(Writer(lambda self, x: module.current_epoch >= 1 and self.linear.weight.data.clamp_(-0.1, 0.1)))
+    with pytest.raises(PrivacyError, match=r"'net\.linear\.weight'.*weights alone.*on_train_batch_end"):
+        fit(module, regression(8), dp := private(method=method), 3)
+    assert dp.steps == 1 and module.net.linear.weight.abs().max() > 0.1
+
+
 @pytest.mark.parametrize("layer", ["weight_norm", "lstm"])
 def test_kernels_that_only_ask_for_writable_weights_cost_no_calls_in_empty_steps(layer):
     def loss(net, batch):
