@@ -58,8 +58,10 @@ class Patches(Form):
         for samples in self._pieces(self.inputs[0].numel() + self.grads[0].numel() if grouped else None):
             piece = self.select(samples)
             if grouped:  # Each sample becomes a group of channels of one image.
-                merged = (wide(tensor).reshape(1, -1, *tensor.shape[3:]) for tensor in (piece.grads, piece.inputs))
-                result[samples] = self._weight_gradient(*merged, len(piece) * self.groups).view(-1, *self.shape)
+                grads, inputs = (
+                    wide(tensor).reshape(1, -1, *tensor.shape[3:]) for tensor in (piece.grads, piece.inputs)
+                )
+                result[samples] = self._weight_gradient(grads, inputs, len(piece) * self.groups).view(-1, *self.shape)
             else:
                 factored = piece._factored()
                 torch.matmul(factored.left.mT, factored.right, out=result[samples].view(-1, *factored.shape))
