@@ -19,7 +19,9 @@ def _tensor_names(node: Node) -> list[str]:
 
 def _unpacker(node: Node, name: str) -> Any:
     raw = getattr(node, "_raw_saved_" + name)
-    return getattr(raw[0] if isinstance(raw, tuple) and raw else raw, "unpack_hook", None)
+    raw = raw[0] if isinstance(raw, tuple) and raw else raw
+    # Older versions of torch do not tell, and then each node counts as a block of its own.
+    return getattr(raw, "unpack_hook", node) if raw else None
 
 
 class SavedValues:

@@ -34,6 +34,7 @@ _REMEMBERS = (
     "its own. Compute the loss from the batch and the weights alone, and draw from the global generators."
 )
 _ROUNDING = 1e-6
+_REHEARSALS = 3  # One set of dropout masks can hide what is remembered.
 _TOGGLED = (
     "is frozen or thawed in the middle of a step, after the step's noise was drawn. "
     "Set requires_grad between optimizer steps, as in on_train_epoch_start, and not in training_step."
@@ -97,10 +98,11 @@ class StateGuard:
             raise
         self.begin_step()
         # Where two runs of one order differ, the arithmetic is not repeatable and a difference shows nothing.
-        first, second = (self._loss_after(item) for item in (self._items[0], self._items[-1]))
-        if abs(first - second) > _ROUNDING * abs(first):
-            again = [self._loss_after(item) for item in (self._items[0], self._items[-1])]
-            refuse([f"{type(self._model).__name__} {_REMEMBERS}"] if again == [first, second] else [])
+        for attempt in range(_REHEARSALS):
+            first, second = (self._loss_after(item, attempt) for item in (self._items[0], self._items[-1]))
+            if abs(first - second) > _ROUNDING * abs(first):
+                again = [self._loss_after(item, attempt) for item in (self._items[0], self._items[-1])]
+                refuse([f"{type(self._model).__name__} {_REMEMBERS}"] if again == [first, second] else [])
 
     def _check(self, samples: Sequence[Any]) -> None:
         with self.holding() as held:
@@ -110,12 +112,12 @@ class StateGuard:
         for parameter in {getattr(module, name) for module, name in toggled}:
             parameter.requires_grad_(not parameter.requires_grad)
 
-    def _loss_after(self, earlier: Any) -> float:
+    def _loss_after(self, earlier: Any, attempt: int) -> float:
         """The second item's loss just after `earlier` was run, with only parameters and buffers put back between."""
         device = next((parameter.device for parameter in self._model.parameters()), None)
         with untouched(self._model):
             for item in earlier, self._items[-1]:
-                Randomness(seed=0, rank=0).scramble_generators("rehearsal", 0, device)
+                Randomness(seed=0, rank=0).scramble_generators("rehearsal", attempt, device)
                 with self.holding():
                     loss = self._loss(item)
         return 0.0 if loss is None else float(loss.detach().sum())

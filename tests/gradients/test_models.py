@@ -49,7 +49,8 @@ def test_experts_behind_a_grouped_product():
     case = language_model(built(hf.AutoModelForCausalLM, "mixtral", **TEXT, **EXPERTS, num_local_experts=4))
     engine = engine_for(case, method="graph")
     assert_matches(engine(case.samples), truth(case), 1e-4)
-    assert "general path" not in engine.explain()
+    if hasattr(F, "grouped_mm"):  # Without it, transformers uses an operation of its own.
+        assert "rule for GroupedMmBackward0" in engine.explain()
 
 
 def test_more_samples_than_one_tracing_pass_tells_apart():
