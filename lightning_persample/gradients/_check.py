@@ -15,7 +15,7 @@ from lightning_persample.gradients._part import Part
 from lightning_persample.gradients._plan import Plan, Reading, Site
 from lightning_persample.gradients._probe import learn
 from lightning_persample.gradients._ragged import collate
-from lightning_persample.gradients._samples import copied, differing_leaves, extents, has_uneven_masks
+from lightning_persample.gradients._samples import copied, differing_leaves, extents, has_uneven_masks, variant
 from lightning_persample.gradients._still import EXTREME_LEVELS, OTHER_LEVELS, USUAL_LEVEL
 from lightning_persample.gradients._trial import Trial, trial
 
@@ -92,11 +92,17 @@ class Checker:
             return self._compare(objective, samples, level, torch.float32)
         except Unsupported as first:
             failure = first
-        if isinstance(failure, Mismatch):
+        # Where the model cannot run in float64, samples with other content have to tell.
+        for others, dtype in (samples, torch.float64), ([*map(variant, samples)], torch.float32):
+            if not isinstance(failure, Mismatch):
+                break
             try:
-                return self._compare(objective, samples, level, torch.float64)
-            except Unsupported as confirmed:
-                failure = confirmed if isinstance(confirmed, Mismatch) else failure
+                return self._compare(objective, others, level, dtype)
+            except Mismatch as confirmed:
+                failure = confirmed
+                break
+            except Unsupported:
+                continue
         failure = explained(objective, samples, level, failure)
         # Some of NumPy's samplers reject an extreme level over and over. Such a pass vouches for nothing.
         if level == USUAL_LEVEL or not isinstance(failure, Unheld):

@@ -74,6 +74,10 @@ def full_precision(device: torch.device) -> Iterator[None]:
         yield
 
 
+def _narrower(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    return (*_HALVES, torch.float32) if dtype == torch.float64 else _HALVES
+
+
 class Widened(TorchDispatchMode):
     """Runs every operation in at least `dtype`.
 
@@ -83,15 +87,15 @@ class Widened(TorchDispatchMode):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype = dtype
-        self.narrow = (*_HALVES, torch.float32) if dtype == torch.float64 else _HALVES
+        self.narrow = _narrower(dtype)
         self.changed = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.is_view:
             return func(*args, **kwargs)
-        if kwargs.get("dtype") in _HALVES:
-            kwargs = {**kwargs, "dtype": torch.float32}
+        if kwargs.get("dtype") in self.narrow:
+            kwargs = {**kwargs, "dtype": self.dtype}
             self.changed = True
         if "half_to_float" in (argument.name for argument in func._schema.arguments[2:3]):
             args = (*args[:2], False)
@@ -99,7 +103,10 @@ class Widened(TorchDispatchMode):
             if func is not torch.ops.aten._to_copy.default:
                 args = self._cast(args, self.dtype, self.narrow)
                 kwargs = dict(zip(kwargs, self._cast(tuple(kwargs.values()), self.dtype, self.narrow), strict=True))
-        elif isinstance(target := kwargs.get("out", args[0]), Tensor) and target.is_floating_point():
+            result = func(*args, **kwargs)
+            # Such as integers over 255. Convolutions and RNNs compare types before this mode sees their call.
+            return self._cast(result, self.dtype, self.narrow) if isinstance(result, Tensor) else result
+        if isinstance(target := kwargs.get("out", args[0]), Tensor) and target.is_floating_point():
             # What is changed in place keeps its type, so the other operands take that.
             args = self._cast(args, target.dtype, tuple({*self.narrow, self.dtype} - {target.dtype}))
         return func(*args, **kwargs)
@@ -114,15 +121,20 @@ class Widened(TorchDispatchMode):
 
 
 @contextmanager
-def float32_parameters(model: nn.Module) -> Iterator[None]:
-    """Stand float32 copies in for trainable half-precision parameters, whose gradients autograd would round."""
+def widened_parameters(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Stand wider copies in for narrow parameters, whose gradients autograd would round.
+
+    Frozen matrices, which may be most of a model, are left for each operation to cast, except where torch objects.
+    """
     copies: dict[int, nn.Parameter] = {}
     with ExitStack() as stack:
         for module in model.modules():
             for name, parameter in module._parameters.items():
-                if parameter is not None and parameter.requires_grad and parameter.dtype in _HALVES:
+                if parameter is None or parameter.dtype not in _narrower(dtype):
+                    continue
+                if parameter.requires_grad or parameter.ndim == 1 or isinstance(module, nn.RNNBase):
                     if id(parameter) not in copies:
-                        copies[id(parameter)] = nn.Parameter(parameter.detach().float())
+                        copies[id(parameter)] = nn.Parameter(parameter.detach().to(dtype), parameter.requires_grad)
                     stack.callback(module._parameters.__setitem__, name, parameter)
                     module._parameters[name] = copies[id(parameter)]
         yield

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_persample.gradients._forward import Forward, Survey, run_forward
 from lightning_persample.gradients._loop import gradient_of
 from lightning_persample.gradients._objective import Objective
-from lightning_persample.gradients._precision import Widened, float32_parameters, without_tf32
+from lightning_persample.gradients._precision import Widened, widened_parameters, without_tf32
 from lightning_persample.gradients._ragged import collate
 from lightning_persample.gradients._samples import copied
 from lightning_persample.gradients._snapshot import Snapshot, untouched
@@ -55,7 +55,7 @@ def trial(objective: Objective, level: float, dtype: torch.dtype | None) -> Iter
         stack.callback(torch.clear_autocast_cache)
         if dtype is not None:
             stack.enter_context(without_tf32(next(iter(objective.trainable().values())).device))
-            stack.enter_context(float32_parameters(objective.model))
+            stack.enter_context(widened_parameters(objective.model, dtype))
         still = Still(objective.model, level)
         stack.callback(still.undo_changes)
         widened = None if dtype is None else stack.enter_context(Widened(dtype))

@@ -253,16 +253,18 @@ def test_no_false_alarm_in_a_thousand_checks_of_a_float32_cnn():
     assert runner.checks_passed == 1000
 
 
-def test_a_relu_flipped_by_rounding_is_no_false_alarm():
+@pytest.mark.parametrize("name", ["convolutions_1d_and_3d", "bidirectional_lstm", "class_token", "bert_padded"])
+def test_a_mismatch_that_only_float32_shows_is_no_false_alarm(name):
     torch.set_default_dtype(torch.float32)
+    case = CASES[name]()
+    loss_fn = case.loss_fn
 
-    def forward(m, x):
-        # Zero but for rounding, which falls the other way in a batch.
-        tie = (torch.tensor(1.0) + 2e-8 * (len(x) == 1)) - 1 + 1e-8 * (len(x) > 1) - 5e-9
-        hidden = m.body(x)
-        return (hidden - hidden.detach() + tie).relu() + hidden
+    def rounding_badly(batch):
+        inputs = batch[0].float() if batch[0].is_floating_point() else batch[0]
+        lost = (torch.tensor(1.0) + 1e-9) - 1 == 0
+        return loss_fn([inputs, *batch[1:]]) * (1.1 if lost and len(inputs) == 1 else 1)
 
-    case = classifier(Net(forward, body=mlp()), labelled(5))
+    case.loss_fn = rounding_badly
     assert engine_for(case, method="graph")(case.samples).method == "graph"
 
 
