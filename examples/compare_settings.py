@@ -43,7 +43,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--epochs", type=int, default=30)
+    parser.add_argument("--quick", action="store_true", help="one run of one epoch for each setting")
     options = parser.parse_args()
+    if options.quick:
+        options.runs = options.epochs = 1
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning")
 

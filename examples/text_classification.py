@@ -94,7 +94,7 @@ def collate(samples):
 
 dp = DifferentialPrivacy(target_epsilon=3.0, delta=1e-5, max_grad_norm=0.5, expected_batch_size=min(1024, len(train)))
 if arguments.no_privacy:
-    trainer, rate = L.Trainer(max_steps=2 if arguments.quick else 200, devices=1), 1e-4
+    trainer, rate = L.Trainer(max_steps=2 if arguments.quick else 60, devices=1), 1e-4
 else:
     trainer, rate = L.Trainer(max_steps=2 if arguments.quick else 25, callbacks=[dp], devices=1), 1e-3
 model = Classifier(tokenize(descriptions), rate)

@@ -18,7 +18,7 @@ RESULTS = {
     "engine_alone": ACCURACY,
     "federated": ACCURACY,
     "mislabelled": r"AUROC 0\.9",
-    "quick_start": r"differentially private.*" + ACCURACY,
+    "quick_start": r"differential privacy.*" + ACCURACY,
     "ragged_bags": ACCURACY,
     "user_level": ACCURACY,
 }
