@@ -52,8 +52,8 @@ class Patches(Form):
     def dense(self) -> Tensor:
         result = self.grads.new_empty(len(self), *self.shape, dtype=wide_dtype(self.grads.dtype))
         # Cutting patches pays where they are few or thin, and each serves many outputs.
-        outputs, inputs = self.shape[0] // self.groups, self.shape[1]
-        many_patches = self._rows >= _MANY_ROWS and inputs >= _FEW_CHANNELS
+        outputs, channels = self.shape[0] // self.groups, self.shape[1]
+        many_patches = self._rows >= _MANY_ROWS and channels >= _FEW_CHANNELS
         grouped = self.grads.shape[1] == 1 and (many_patches or outputs < _FEW_CHANNELS)
         for samples in self._pieces(self.inputs[0].numel() + self.grads[0].numel() if grouped else None):
             piece = self.select(samples)

@@ -74,7 +74,8 @@ class OpenLoader:
     def fetch(self, indices: list[Any]) -> list[Any]:
         """Some uncollated items, from a worker if the dataset is used to one."""
         read = _Reader(self.loader.dataset, _Assemble(self.collate_fn, _no_groups, False, True))
-        options = self._options() | {"num_workers": min(1, self.loader.num_workers), "persistent_workers": False}
+        options = self._options()
+        options.update(num_workers=min(1, self.loader.num_workers), persistent_workers=False)
         (batch,) = DataLoader(read, batch_size=None, sampler=[Request(indices)], collate_fn=_same, **options)
         if not isinstance(batch := _received(batch), LogicalBatch):
             raise TypeError(f"Cannot fetch samples: {self.why_stacked}. Return a list, and stack it in collate_fn.")

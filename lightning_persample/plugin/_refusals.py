@@ -131,6 +131,7 @@ def hook_problems(model: nn.Module) -> list[str]:
 
 def monitors(trainer: Trainer) -> list[tuple[str, str]]:
     """Each monitored name, and the class that acts on it."""
+    found: list[tuple[Any, object]]
     found = [(getattr(callback, "monitor", None), callback) for callback in _callbacks(trainer)]
     found += [(config.monitor, config.scheduler) for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
     return [(name, type(owner).__name__) for name, owner in found if isinstance(name, str)]
