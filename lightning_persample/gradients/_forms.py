@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_persample.gradients._precision import squared_norms, wide, wide_dtype
 
 CHUNK_ELEMENTS = 2**22  # How much is materialised at a time, where a form has to be.
-_DENSE_COST = 50  # Multiply-adds that cost as much as writing an element and reading it twice.
+PASS_COST = 13  # Multiply-adds of a matrix product that take as long as reading or writing one element.
 
 
 class Form(ABC):
@@ -98,10 +98,18 @@ class Dense(Form):
         return tuple(tensor.permute(0, *order) for tensor in tensors)
 
 
-def factoring_pays(rows: int, height: int, width: int, dense_cost: int = _DENSE_COST) -> bool:
-    """Whether `rows` outer products are better kept apart than added into a `[height, width]` matrix."""
-    factors, matrix = rows * (height + width), height * width
-    return (rows * factors < dense_cost * matrix and factors < 2 * matrix) or 2 * factors < matrix
+def factoring_pays(rows: int, matrix: int, stored: int, gram_cost: int) -> bool:
+    """Whether `rows` outer products are better kept apart than added into a matrix of `matrix` elements.
+
+    Apart, they hold `stored` elements, and their norm takes `gram_cost` multiply-adds. The matrix is written once and
+    read twice. Where it is large, half the cost of multiplying it out is a fair price for its memory.
+    """
+    return gram_cost < matrix * max(3 * PASS_COST, rows / 2) and stored < 2 * matrix
+
+
+def gram_norms(products: Tensor) -> tuple[Tensor, Tensor]:
+    """`Form.norms` from the inner products `[B, G, T, T]` of the `T` terms that add up to each group's gradient."""
+    return products.sum((1, 2, 3)), products.diagonal(dim1=2, dim2=3).sqrt().sum(2).square_().sum(1)
 
 
 @dataclass
@@ -126,15 +134,15 @@ class Factored(Form):
         return wide(self.left).mT @ wide(self.right)
 
     def compact(self) -> Form:
-        return self if factoring_pays(self.left.shape[2], *self.shape[1:]) else Dense(self.dense())
+        rows, (_, height, width) = self.left.shape[2], self.shape
+        stored = rows * (height + width)
+        return self if factoring_pays(rows, height * width, stored, rows * stored) else Dense(self.dense())
 
     def norms(self) -> tuple[Tensor, Tensor | None]:
         left, right = wide(self.left), wide(self.right)
         if left.shape[1:3] == (1, 1):
             return squared_norms(left) * squared_norms(right), None
-        products = (left @ left.mT).mul_(right @ right.mT)
-        terms = products.diagonal(dim1=2, dim2=3).sqrt().sum(2).square_().sum(1)
-        return products.sum((1, 2, 3)), terms
+        return gram_norms((left @ left.mT).mul_(right @ right.mT))
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         left, right, weights = self.left.to(total.dtype), self.right.to(total.dtype), weights.view(-1, 1, 1, 1)

@@ -60,7 +60,7 @@ class Strided:
     def split(self, tensor: Tensor, dim: int | None = None) -> Tensor:
         dim = self.dim if dim is None else dim
         if self.outer == 1:
-            rows = tensor.unflatten(dim, (self.count, self.inner))
+            rows = torch.unflatten(tensor, dim, (self.count, self.inner))
             return rows.movedim(dim, 0) if dim else rows
         return tensor.unflatten(dim, (self.outer, self.count, self.inner)).movedim(dim + 1, 0).flatten(dim + 1, dim + 2)
 

@@ -1,16 +1,26 @@
 """The gradients of some samples of a logical batch, with their norms."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from lightning_persample.gradients._combined import Streamed
 from lightning_persample.gradients._forms import Dense, Form
-from lightning_persample.gradients._precision import full_precision, squared_norms, wide_dtype
+from lightning_persample.gradients._precision import full_precision, squared_norms, wide, wide_dtype
 
 _NORM_TOLERANCE = 1e-4  # The most that rounding may have done to a squared norm, in the worst case.
 _SHORT_SUM = 2**14
+_SMALL = 2**12  # Up to this many elements a sample, a copy costs less than the calls that it saves.
+
+
+@dataclass
+class _Stack:
+    """The dense gradients `[K, B, n]` of `K` small parameters of one size, for which one operation does the work."""
+
+    columns: list[int]
+    values: Tensor
 
 
 class Part:
@@ -22,6 +32,7 @@ class Part:
         self.forms = forms
         first = next(iter(parameters.values()))
         self.squared_norms = first.new_zeros(len(positions), len(parameters), dtype=wide_dtype(first.dtype))
+        self._stacks: list[_Stack] = []
 
     def measure(self, by_parameter: bool) -> bool:
         """Fill in the norms, and say whether all are finite. It waits for the device once.
@@ -31,9 +42,14 @@ class Part:
         """
         with full_precision(self.squared_norms.device):
             zeros = self.squared_norms[:, 0]
-            found = [self.forms[name].norms() if name in self.forms else (zeros, None) for name in self.names]
-            squared = torch.stack([own.to(zeros.device) for own, _ in found], 1)
-            terms = torch.stack([zeros if terms is None else terms.to(zeros.device) for _, terms in found], 1)
+            self._stacks = self._stacked()
+            found = {column: self.forms[name].norms() for column, name in self._unstacked()}
+            for stack in self._stacks:
+                rows = torch.linalg.vector_norm(stack.values, dim=2).square_()
+                found |= {column: (row, None) for column, row in zip(stack.columns, rows.unbind(), strict=True)}
+            ordered = [found.get(column, (zeros, None)) for column in range(len(self.names))]
+            squared = torch.stack([own.to(zeros.device) for own, _ in ordered], 1)
+            terms = torch.stack([zeros if terms is None else terms.to(zeros.device) for _, terms in ordered], 1)
             reference = squared if by_parameter else squared.sum(1, keepdim=True)
             lost = (terms * torch.finfo(squared.dtype).eps > _NORM_TOLERANCE * reference).any(0)
             *flags, finite = torch.cat([lost, squared.sum(1).isfinite().all()[None]]).tolist()
@@ -47,10 +63,30 @@ class Part:
     def add_to(self, totals: Mapping[str, Tensor], weights: Tensor) -> None:
         """`totals[name] += sum_i weights[i] * gradient_i`. Weights are `[B]`, or `[B, len(names)]`."""
         with full_precision(weights.device):
-            for column, name in enumerate(self.names):
-                if name in self.forms:
-                    own = weights if weights.ndim == 1 else weights[:, column]
-                    self.forms[name].add_to(totals[name], own.to(totals[name]))
+            each = [weights] * len(self.names) if weights.ndim == 1 else weights.unbind(1)
+            for column, name in self._unstacked():
+                self.forms[name].add_to(totals[name], each[column].to(totals[name]))
+            for stack in self._stacks:
+                own = torch.stack([each[column] for column in stack.columns]).to(stack.values)
+                sums = torch.bmm(own[:, None], stack.values)
+                targets = [totals[self.names[column]] for column in stack.columns]
+                torch._foreach_add_(targets, sums.view(len(targets), *targets[0].shape).unbind())
+
+    def _stacked(self) -> list[_Stack]:
+        alike: dict[Hashable, dict[int, Tensor]] = {}
+        for column, name in enumerate(self.names):
+            form = self.forms.get(name)
+            if isinstance(form, Dense) and 0 < (values := form.values).numel() <= _SMALL * len(form):
+                alike.setdefault((values.shape, values.dtype, values.device), {})[column] = values
+        return [
+            _Stack(list(members), wide(torch.stack(list(members.values()))).reshape(len(members), len(self.positions), -1))
+            for members in alike.values()
+            if len(members) > 1
+        ]
+
+    def _unstacked(self) -> list[tuple[int, str]]:
+        stacked = {column for stack in self._stacks for column in stack.columns}
+        return [(i, name) for i, name in enumerate(self.names) if name in self.forms and i not in stacked]
 
 
 class OnePart(Part):

@@ -35,7 +35,7 @@ class Use:
         kept = (1,) * (values.ndim - len(shape)) + shape
         axes = [i + 1 for i, length in enumerate(kept) if length == 1 and rows.shape[i + 1] != 1]
         rows = rows.sum(axes, dtype=wide_dtype(rows.dtype)) if axes else rows
-        return Dense(rows.reshape(len(rows), *self.shape))
+        return Dense(rows.reshape(self.axis.count, *self.shape))
 
 
 Rule = Callable[[Use], Form]
