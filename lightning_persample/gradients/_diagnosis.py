@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_persample.gradients._comparison import TOLERANCE
@@ -14,8 +13,6 @@ from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients._samples import extents, variant
 from lightning_persample.gradients._still import EXTREME_LEVELS
 from lightning_persample.gradients._trial import Trial, trial
-
-_SKETCH = 1021  # A prime, so that it does not line up with any layer's width.
 
 
 def explained(objective: Objective, samples: Sequence[Any], level: float, failure: Unsupported) -> Unsupported:
@@ -32,29 +29,19 @@ def explained(objective: Objective, samples: Sequence[Any], level: float, failur
     return next((cause for cause in found if isinstance(cause, Mixing)), found[0] if found else failure)
 
 
-def _sketch(trial: Trial, samples: Sequence[Any]) -> Tensor:
-    """A batch's gradient, folded to a bounded length. Folding is linear, so sums and weights survive it."""
-    gradients, pieces = trial.gradient(samples), []
-    for name, parameter in trial.objective.trainable().items():
-        flat = gradients.pop(name, torch.zeros_like(parameter[..., :0] if parameter.ndim else parameter)).flatten()
-        width = max(1, min(_SKETCH, parameter.numel()))
-        pieces.append(F.pad(flat, (0, -len(flat) % width)).view(-1, width).sum(0).cpu().double())
-    return torch.cat(pieces)
-
-
 def _diagnose(trial: Trial, samples: Sequence[Any], failure: Unsupported, tolerance: float) -> Unsupported:
     """The best explanation of a failure, from ordinary gradients alone."""
-    whole = _sketch(trial, samples)
+    whole = trial.sketch(samples)
 
     def negligible(difference: Tensor) -> bool:
         return not bool(difference.norm() > tolerance * whole.norm())
 
-    if not negligible(whole - _sketch(trial, samples)):
+    if not negligible(whole - trial.sketch(samples)):
         return Unsupported(
             "the same batch gives different gradients each time, so the graph method cannot be checked",
             "Draw random numbers from torch, or from the global generators of NumPy or random.",
         )
-    own = torch.stack([_sketch(trial, [sample]) for sample in samples], 1)
+    own = torch.stack([trial.sketch([sample]) for sample in samples], 1)
     if not bool(own.isfinite().all() & whole.isfinite().all()) or any(
         negligible(whole - plain) for plain in (own.sum(1), own.mean(1))
     ):
@@ -111,7 +98,7 @@ def _interaction(trial: Trial, samples: Sequence[Any], whole: Tensor) -> Tensor 
     changed = [variant(sample) for sample in samples]
     try:
         first, second, both = (
-            _sketch(trial, batch)
+            trial.sketch(batch)
             for batch in ([*changed[:half], *samples[half:]], [*samples[:half], *changed[half:]], changed)
         )
     except (RuntimeError, ValueError, IndexError):  # A variant is not valid for every model.

@@ -65,7 +65,7 @@ class Runner:
         self._fallback: Unsupported | None = None
         self._said: set[str] = set()
         self._only_singles = False
-        self._draws_seen: set[Hashable] = set()  # The kinds of step in which shared draws were looked for.
+        self._draws_seen: set[Hashable] = set()  # The kinds of step that were searched for shared draws in full.
         self._coin = random.Random()
         self._calls = self._next_check = self._misses = 0
 
@@ -201,9 +201,10 @@ class Runner:
             return
         try:
             self._checker.check(self.objective, few, everyone=samples, until=until or (lambda: True))
-            if self._mixing == "raise" and self._draws_seen != self._checker.evidence.features:
-                self._draws_seen = set(self._checker.evidence.features)
-                refuse_shared_draws(self.objective, few[0])
+            if self._mixing == "raise":
+                features = self._checker.evidence.features
+                refuse_shared_draws(self.objective, few, thorough=features != self._draws_seen)
+                self._draws_seen = set(features)
         except Unsupported as failure:
             if not (self._mixing == "share" and Survey.of(self.objective.model).batch_norms):
                 with untouched(self.objective.model):  # An error of the model's own outranks any fall-back.

@@ -153,7 +153,7 @@ class Still(TorchDispatchMode):
         overwritten, self._overwritten = self._overwritten, []
         for tensor, values in reversed(overwritten):
             tensor.data.copy_(values)
-        self._overwritten.clear()
+        self._overwritten.clear()  # The copies above were noted too, if this mode is on.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

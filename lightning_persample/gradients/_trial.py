@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_persample.gradients._forward import Forward, Survey, run_forward
@@ -15,6 +16,8 @@ from lightning_persample.gradients._ragged import collate
 from lightning_persample.gradients._samples import copied
 from lightning_persample.gradients._snapshot import Snapshot, untouched
 from lightning_persample.gradients._still import Still
+
+_SKETCH = 1021  # A prime, so that it does not line up with any layer's width.
 
 
 class Trial:
@@ -45,6 +48,15 @@ class Trial:
         forward = self.forward(samples)
         with self.survey.plain_operations():
             return gradient_of(forward.loss, forward.parameters)
+
+    def sketch(self, samples: Sequence[Any]) -> Tensor:
+        """That gradient, folded to a bounded length. Folding is linear, so sums and weights survive it."""
+        gradients, pieces = self.gradient(samples), []
+        for name, parameter in self.objective.trainable().items():
+            flat = gradients.pop(name, torch.zeros_like(parameter[..., :0] if parameter.ndim else parameter)).flatten()
+            width = max(1, min(_SKETCH, parameter.numel()))
+            pieces.append(F.pad(flat, (0, -len(flat) % width)).view(-1, width).sum(0).cpu().double())
+        return torch.cat(pieces)
 
 
 @contextmanager
