@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_persample.gradients._combined import Streamed
 from lightning_persample.gradients._forms import Dense, Form
-from lightning_persample.gradients._precision import full_precision, squared_norms, wide, wide_dtype
+from lightning_persample.gradients._precision import full_precision, wide, wide_dtype
 
 _NORM_TOLERANCE = 1e-4  # The most that rounding may have done to a squared norm, in the worst case.
 _SHORT_SUM = 2**14
@@ -79,7 +79,9 @@ class Part:
             if isinstance(form, Dense) and 0 < (values := form.values).numel() <= _SMALL * len(form):
                 alike.setdefault((values.shape, values.dtype, values.device), {})[column] = values
         return [
-            _Stack(list(members), wide(torch.stack(list(members.values()))).reshape(len(members), len(self.positions), -1))
+            _Stack(
+                list(members), wide(torch.stack(list(members.values()))).reshape(len(members), len(self.positions), -1)
+            )
             for members in alike.values()
             if len(members) > 1
         ]
@@ -101,7 +103,7 @@ class OnePart(Part):
             if gradient.dtype == self.squared_norms.dtype and (gradient.numel() <= _SHORT_SUM or not gradient.is_cpu)
         ]
         norms = dict(zip(short, torch._foreach_norm([gradients[name] for name in short]) if short else (), strict=True))
-        norms |= {name: squared_norms(gradients[name][None])[0].sqrt() for name in gradients.keys() - norms.keys()}
+        norms |= {name: self.forms[name].norms()[0][0].sqrt_() for name in gradients.keys() - norms.keys()}
         zero = self.squared_norms[0, 0]
         self.squared_norms = torch.stack([norms.get(name, zero).to(zero.device) for name in self.names]).square_()[None]
 

@@ -15,15 +15,14 @@ def clipping_weights(squared_norms: Tensor, mode: str, bound: float) -> Tensor:
     otherwise. A sample whose norm is not finite gets zero throughout.
     """
     norms = squared_norms.sum(1).sqrt()
-    usable = norms.isfinite()
     if mode == "per_layer":
         share = bound / math.sqrt(squared_norms.shape[1])
-        weights, usable = (share / squared_norms.sqrt()).clamp(max=1), usable[:, None]
+        weights = torch.where(norms.isfinite()[:, None], (share / squared_norms.sqrt()).clamp_(max=1), 0)
     elif mode == "automatic":
         weights = bound / (norms + _AUTOMATIC_STABILITY * bound)
     else:
-        weights = (bound / norms).clamp(max=1)
-    return torch.where(usable, weights, 0).nan_to_num(0.0)
+        weights = (bound / norms).clamp_(max=1)
+    return weights.nan_to_num_(0.0)  # An infinite norm has given zero already.
 
 
 def adapted_bound(bound: float, quantile: float, trust: float) -> float:

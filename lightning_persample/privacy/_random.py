@@ -22,14 +22,14 @@ class Stream:
     def __init__(self, key: bytes) -> None:
         self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(_BLOCK_BYTES))).encryptor()
         self._zeros = b""
-        self._buffer = bytearray(_BLOCK_BYTES)
+        self._buffer = np.empty(_BLOCK_BYTES, np.uint8)
 
     def take(self, size: int) -> np.ndarray:
         """The next `size` bytes as uint8, in a buffer that the next call overwrites."""
         if size > len(self._zeros):
-            self._zeros, self._buffer = bytes(size), bytearray(size + _BLOCK_BYTES)
-        self._cipher.update_into(memoryview(self._zeros)[:size], self._buffer)
-        return np.frombuffer(self._buffer, np.uint8, size)
+            self._zeros, self._buffer = bytes(size), np.empty(size + _BLOCK_BYTES, np.uint8)
+        self._cipher.update_into(memoryview(self._zeros)[:size], self._buffer.data)
+        return self._buffer[:size]
 
     def integers(self, count: int) -> np.ndarray:
         """`count` uniform uint64 values."""

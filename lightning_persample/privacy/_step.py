@@ -70,11 +70,15 @@ class Step:
     def add(self, parts: Iterable[Part]) -> None:
         """Clip and add the samples of `parts`, a lazy iterator whose forward passes run under the state guard."""
         self._close()
+        norms = []
         with self._guard.holding() as held:
             for part in parts:
                 self._add(part)
+                norms.append(part.squared_norms.sum(1, keepdim=True))
                 del part  # frees its activations before the next is made
                 self._guard.verify(held)
+        if norms:
+            self._count(torch.cat(norms))
         self._open = True
 
     @torch.no_grad()
@@ -82,10 +86,12 @@ class Step:
         self._guard.verify_trainable(part.names, self.sums.parameters)
         weights = clipping_weights(part.squared_norms, self._settings.clipping, self._bound)
         part.add_to(self.sums.totals, weights / self.plan.expected_batch_size)
+
+    def _count(self, squared_norms: Tensor) -> None:
         if self._settings.noisy_counts:
-            count_norms(self.sums.noisy_counts, part.squared_norms, self.sums.center)
+            count_norms(self.sums.noisy_counts, squared_norms, self.sums.center)
         if self._settings.statistics == "exact":
-            count_norms(self.sums.exact_counts, part.squared_norms, self.sums.center)
+            count_norms(self.sums.exact_counts, squared_norms, self.sums.center)
 
     def release(self) -> dict[nn.Parameter, Tensor]:
         """Sum over the ranks and account. Returns each trainable parameter's gradient, valid until the next step."""
