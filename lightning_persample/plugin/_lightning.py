@@ -1,7 +1,7 @@
 """Every private name of Lightning that the plugin uses. ``tests/plugin/test_lightning.py`` pins each one."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from multiprocessing.process import BaseProcess
 from subprocess import Popen
@@ -126,6 +126,15 @@ def forget_step_logs(trainer: Trainer) -> None:
 def drop_loader_states(checkpoint: dict[str, Any]) -> None:
     """Remove the training loader's state, which a fit with a stateless loader would refuse to resume from."""
     checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
+
+
+def complete_saved_batch(trainer: Trainer, checkpoint: Mapping[str, Any]) -> None:
+    """Count the batch in whose last hook a checkpoint was saved, which Lightning 2.4 would run and spend again."""
+    if hasattr(trainer.fit_loop.epoch_loop, "restarted_on_train_batch_end"):
+        return
+    progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress", {})
+    for counts in (progress[name] for name in ("total", "current") if name in progress):
+        counts["completed"] = counts["processed"]
 
 
 def step_value(metric: Metric) -> Any:

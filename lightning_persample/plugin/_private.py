@@ -233,6 +233,7 @@ class DifferentialPrivacy(Returning):
             self.load_state_dict(state)
         except PrivacyError as error:
             raise PrivacyError(f"Cannot resume {trainer.ckpt_path}. {error}") from error
+        _lightning.complete_saved_batch(trainer, checkpoint)
         load_weights(checkpoint, **kwargs)
 
     def _sent(self) -> tuple[dict[str, Any], str]:
