@@ -63,9 +63,11 @@ def read(path, labels):
     for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), 1):
         text, tab, label = line.strip().rpartition("\t")
         if tab and label.strip() in labels:
-            samples.append((text, labels.index(label.strip())))
+            samples.append((text.strip(), labels.index(label.strip())))
         elif label and not (number == 1 and label.lower() == "label"):
             raise SystemExit(f"{path}, line {number}: expected a text, a tab and one of {labels}, found {line!r}.")
+    if not samples:
+        raise SystemExit(f"{path} has no line with a text, a tab and a label.")
     return samples
 
 
@@ -96,7 +98,7 @@ dp = DifferentialPrivacy(target_epsilon=3.0, delta=1e-5, max_grad_norm=0.5, expe
 if arguments.no_privacy:
     trainer, rate = L.Trainer(max_steps=2 if arguments.quick else 60, devices=1), 1e-4
 else:
-    trainer, rate = L.Trainer(max_steps=2 if arguments.quick else 25, callbacks=[dp], devices=1), 1e-3
+    trainer, rate = L.Trainer(max_steps=2 if arguments.quick else 40, callbacks=[dp], devices=1), 1e-3
 model = Classifier(tokenize(descriptions), rate)
 trainer.fit(model, DataLoader(train, batch_size=64, shuffle=True, collate_fn=collate))
 (result,) = trainer.test(model, DataLoader(test, batch_size=64, collate_fn=collate), verbose=False)

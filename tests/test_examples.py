@@ -64,3 +64,5 @@ def test_text_classification(tmp_path):
 
     saved.write_text("fine\t1\ndull,0\n")
     assert "line 2: expected a text, a tab and one of" in run("text_classification", saved, saved).stderr
+    saved.write_text("sentence\tlabel\n")
+    assert "has no line with a text" in run("text_classification", saved, saved).stderr
