@@ -39,7 +39,7 @@ def main() -> None:
 
     def scaling() -> speed.Table:
         devices = torch.cuda.device_count() if given.device == "cuda" else 2
-        return overheads.processes(names[-1], options) if devices > 1 else {}
+        return overheads.processes(names[-1], rounds, options) if devices > 1 else {}
 
     parts: dict[str, tuple[str, Callable[[], speed.Table]]] = {
         "speed": ("Time of a step", lambda: speed.same_batch(names, rounds, rivals, options)),

@@ -69,7 +69,7 @@ def fit(
 ) -> list[float]:
     """The seconds that each of `steps` steps takes, after the warm-up."""
     logging.disable(logging.WARNING)
-    warnings.filterwarnings("ignore", module="lightning|opacus|torch")
+    warnings.filterwarnings("ignore", module="lightning|opacus|torch|benchmarks")
     watch = watch or Stopwatch(steps)
     quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
     options = dict(devices=1) | quiet | options

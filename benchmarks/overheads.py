@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+import torch
+
 from benchmarks.harness import WARM_UP, Task, fit, interleaved, private, workload
 from benchmarks.memory import peak_at_scale
 from benchmarks.speed import Table
@@ -80,13 +82,17 @@ def long_run(name: str, options: dict[str, Any]) -> Table:
     return {name: {f"{label}, %": 100 * share for label, share in shares.items()}}
 
 
-def processes(name: str, options: dict[str, Any]) -> Table:
+def processes(name: str, rounds: int, options: dict[str, Any]) -> Table:
     """Samples a second on two processes over those on one, each process with one thread and one batch a step."""
 
-    def seconds(devices: int) -> float:
+    def seconds(devices: int) -> list[float]:
         model, loader = workload(name, devices)
         launch = dict(devices=devices, strategy=PerSampleStrategy(start_method="spawn"))
         with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
-            return statistics.median(fit(Task(model), loader, 10, private(), **options | launch))
+            return fit(Task(model), loader, 4, private(), **options | launch)
 
-    return {f"{name}, two processes over one": {"samples a second": 2 * seconds(1) / seconds(2)}}
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # One device trains in this process, which has read the variable already.
+    times = interleaved({"one": lambda: seconds(1), "two": lambda: seconds(2)}, rounds)
+    torch.set_num_threads(threads)
+    return {f"{name}, two processes over one": {"samples a second": 2 * times["one"] / times["two"]}}
