@@ -117,7 +117,8 @@ class Alternating(Stateful):
 
 class SecondOrder(Stateful):
     def configure_optimizers(self):
-        return torch.optim.LBFGS(self.parameters(), lr=0.1, max_iter=3)
+        # With dropout and no line search, a higher rate can overshoot to where every gradient is exactly zero.
+        return torch.optim.LBFGS(self.parameters(), lr=0.01, max_iter=3)
 
 
 class MovingAverage(Stateful):
