@@ -49,7 +49,9 @@ def report_sweep(folder: Path) -> bool:
         csv.writer(file).writerows(map(_spreadsheet_cell, row) for row in table)
     labels = [" ".join(item for item in own if _key(item) not in ALONG_A_CURVE) for own in varied]
     curves = [{**job, "label": label} for job, label in zip(jobs, labels, strict=True)]
-    plot_sweep(curves, folder / "sweep.png", metric, epsilon)
+    # Rounded up, as a bound must be.
+    shown = math.ceil(epsilon * 1000) / 1000 if math.isfinite(epsilon) else epsilon
+    plot_sweep(curves, folder / "sweep.png", metric, shown)
 
     failed = [job for job in jobs if job["status"] != "finished"]
     lines = ["", _aligned(table), ""]
@@ -59,9 +61,8 @@ def report_sweep(folder: Path) -> bool:
     if not math.isfinite(epsilon):
         lines.append("Together the jobs have no privacy guarantee, as at least one trained without noise.")
     elif delta is not None:
-        # Rounded up, as a bound must be.
         lines.append(
-            f"Composed over all {len(jobs)} jobs, epsilon is {math.ceil(epsilon * 1000) / 1000:g} at delta {delta:g}. "
+            f"Composed over all {len(jobs)} jobs, epsilon is {shown:g} at delta {delta:g}. "
             "That is the cost of releasing all of them, if they share their training data."
         )
     files = sorted(path.name for path in folder.glob("sweep.*"))
@@ -76,9 +77,8 @@ def _composed(jobs: list[Job]) -> tuple[float, float | None]:
         return math.inf, delta
     if delta is None:
         return 0.0, None
-    return Ledger.composed(Ledger.from_state_dict(job["ledger"]) for job in jobs if job["private"]).epsilon(
-        delta
-    ), delta
+    ledger = Ledger.composed(Ledger.from_state_dict(job["ledger"]) for job in jobs if job["private"])
+    return ledger.epsilon(delta), delta
 
 
 def _varied(jobs: list[Job]) -> list[list[str]]:

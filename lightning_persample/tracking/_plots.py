@@ -122,7 +122,7 @@ def plot_sweep(
         axes.set_ylabel(_metric_name(metric))
         axes.grid(True)
         if composed_epsilon is not None:
-            spent = f"ε = {composed_epsilon:.3g}" if math.isfinite(composed_epsilon) else "no privacy guarantee"
+            spent = f"ε = {composed_epsilon:g}" if math.isfinite(composed_epsilon) else "no privacy guarantee"
             axes.set_title(
                 f"{'All' if private == scored or math.isinf(composed_epsilon) else 'Private'} jobs together: {spent}"
             )

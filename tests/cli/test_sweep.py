@@ -26,11 +26,13 @@ def in_a_process(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=600)
 
 
-def test_a_sweep_over_epsilon(command):
+def test_a_sweep_over_epsilon(command, drawn):
     run = command("-m", "privacy.target_epsilon=1,8", "trainer.max_epochs=2")
     jobs = [run.json(f"{job}/summary.json") for job in range(2)]
     assert run.status == 0 and [round(job["epsilon"]) for job in jobs] == [1, 8]
     assert run.json("sweep.json")["composed_epsilon"] == composed(jobs) and "Composed over all 2 jobs" in run.out
+    shown = drawn[-1].axes[0].get_title("left").rpartition(" ")[2]
+    assert f"epsilon is {shown} " in run.out and float(shown) >= run.json("sweep.json")["composed_epsilon"]
     first, second = read_runs(run.folder)
     assert first.group == second.group and run.folder.name in first.group
     assert (run.folder / "sweep.png").read_bytes().startswith(b"\x89PNG")

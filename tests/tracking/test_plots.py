@@ -1,20 +1,11 @@
 import math
 
 import pytest
-from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 from lightning_persample.tracking._history import HistoryLogger, read_history
 from lightning_persample.tracking._keys import NormStatistics
 from lightning_persample.tracking._plots import plot_run, plot_sweep
-
-
-@pytest.fixture
-def drawn(monkeypatch):
-    """The figures that were saved."""
-    figures, save = [], Figure.savefig
-    monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: (figures.append(self), save(self, *a, **k)))
-    return figures
 
 
 def panels(figure):
@@ -87,7 +78,7 @@ def test_sweep_joins_jobs_by_label_and_skips_failed_ones(tmp_path, drawn):
     assert plot_sweep(jobs, tmp_path / "sweep.png", composed_epsilon=9.123).exists()
     ((title, axes),) = panels(drawn[0]).items()
     points, line, reference = axes.lines
-    assert "9.12" in title
+    assert title.endswith("ε = 9.123")
     assert len(points.get_xdata()) == 3
     assert line.get_xydata().tolist() == [[1, 0.6], [8, 0.9]]
     assert set(reference.get_ydata()) == {0.99}
