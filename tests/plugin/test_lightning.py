@@ -137,6 +137,17 @@ def test_drop_loader_states():
     assert "position" not in str(checkpoint["loops"])
 
 
+def test_complete_saved_batch():
+    run = trainer(During(lambda trainer: trainer.save_checkpoint(f"{trainer.global_step}.ckpt")), max_epochs=1)
+    run.fit(Net(), loader())
+    checkpoint = torch.load("1.ckpt", weights_only=True)
+    _lightning.complete_saved_batch(run, checkpoint)
+    torch.save(checkpoint, "completed.ckpt")
+    during = During(lambda trainer: trainer.global_step)
+    trainer(during, max_epochs=1).fit(Net(), loader(), ckpt_path="completed.ckpt")
+    assert during.seen == [2, 3]
+
+
 def test_metric_caches():
     metric = MeanMetric()
     metric(1.0), metric(3.0)
