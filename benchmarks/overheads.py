@@ -15,9 +15,9 @@ from benchmarks.speed import Table
 from benchmarks.workloads import WORKLOADS
 from lightning_persample import PerSampleGradients, PerSampleStrategy
 from lightning_persample.gradients._runner import Runner
-from lightning_persample.privacy import _accountant
 from lightning_persample.privacy._random import Randomness
 from lightning_persample.privacy._sampling import poisson_draw
+from lightning_persample.privacy.accounting import _accountant
 
 _LONG_RUN = 1000
 

@@ -5,14 +5,14 @@ from importlib.metadata import version as _version
 from lightning_persample import fmodule, tensor_utils, tracking
 from lightning_persample.gradients._engine import PerSampleEngine
 from lightning_persample.gradients._result import SampleGradients
-from lightning_persample.gradients._samplers import register_grad_sampler
-from lightning_persample.gradients._walk import count_parameters, graph_parameters
-from lightning_persample.plugin._observer import PerSampleGradients
+from lightning_persample.gradients.graph._grad_samplers import register_grad_sampler
+from lightning_persample.gradients.graph._walk import count_parameters, graph_parameters
 from lightning_persample.plugin._private import DifferentialPrivacy
 from lightning_persample.plugin._strategy import PerSampleStrategy
+from lightning_persample.plugin.observer._callback import PerSampleGradients
 from lightning_persample.privacy._batch_norm import replace_batch_norm
 from lightning_persample.privacy._errors import PrivacyError
-from lightning_persample.privacy._report import PrivacyReport
+from lightning_persample.privacy.reporting._report import PrivacyReport
 
 __version__ = _version("lightning-persample")
 

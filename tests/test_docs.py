@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from lightning_persample.gradients import _engine, _walk
+from lightning_persample.gradients import _engine
+from lightning_persample.gradients.graph import _walk
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

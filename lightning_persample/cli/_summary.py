@@ -9,7 +9,7 @@ from typing import Any
 from lightning import Trainer
 
 from lightning_persample import DifferentialPrivacy
-from lightning_persample.privacy._ledger import Ledger
+from lightning_persample.privacy.accounting._ledger import Ledger
 
 from ._files import plain
 from ._place import CHECKPOINTS, Place

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from lightning_persample.privacy._ledger import Ledger
+from lightning_persample.privacy.accounting._ledger import Ledger
 from lightning_persample.tracking._plots import plot_sweep
 
 from . import _summary

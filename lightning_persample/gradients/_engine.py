@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
+from lightning_persample.data._micro_batches import MicroBatch, group
 from lightning_persample.gradients._objective import Objective
-from lightning_persample.gradients._ragged import MicroBatch, group
 from lightning_persample.gradients._result import SampleGradients
 from lightning_persample.gradients._runner import Runner
 

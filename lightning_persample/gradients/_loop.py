@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_persample.gradients._forward import Survey
+from lightning_persample.data._micro_batches import NOT_COLLATED, collate
+from lightning_persample.data._samples import copied
 from lightning_persample.gradients._objective import Objective
-from lightning_persample.gradients._plan import MEAN_LOSSES
-from lightning_persample.gradients._ragged import NOT_COLLATED, collate
-from lightning_persample.gradients._samples import copied
-from lightning_persample.gradients._snapshot import untouched
-from lightning_persample.gradients._walk import kind, leaf_of, walk
+from lightning_persample.gradients.graph._classify import MEAN_LOSSES
+from lightning_persample.gradients.graph._forward import Survey
+from lightning_persample.gradients.graph._walk import kind, leaf_of, walk
+from lightning_persample.model._snapshot import untouched
 
 
 def gradient_of(loss: Tensor | None, parameters: dict[str, torch.nn.Parameter]) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ import psutil
 import torch
 from torch import nn
 
-from lightning_persample.gradients._precision import wide_dtype
+from lightning_persample.gradients.forms._precision import wide_dtype
 
 
 def require_room(parameters: dict[str, nn.Parameter], count: int, purpose: str) -> None:

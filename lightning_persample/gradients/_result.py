@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from lightning_persample.gradients._forms import Dense
 from lightning_persample.gradients._memory import require_room
-from lightning_persample.gradients._part import Part
-from lightning_persample.gradients._precision import full_precision, wide_dtype
+from lightning_persample.gradients.forms._basic import Dense
+from lightning_persample.gradients.forms._micro_batch import Part
+from lightning_persample.gradients.forms._precision import full_precision, wide_dtype
 
 
 class SampleGradients:

@@ -8,25 +8,25 @@ from typing import Any, Literal
 
 import torch
 
-from lightning_persample.gradients._backward import backward
-from lightning_persample.gradients._check import Checker, variety_of, visible_taps
-from lightning_persample.gradients._comparison import VISIBLE
+from lightning_persample.data._micro_batches import NOT_COLLATED, MicroBatch, collate, stacks
+from lightning_persample.data._samples import copied
 from lightning_persample.gradients._errors import Mixing, SamplesMixError, Unplanned, Unsupported
 from lightning_persample.gradients._explain import explanation
-from lightning_persample.gradients._forward import Forward, Survey, run_forward
 from lightning_persample.gradients._loop import gradient_of, loss_alone, warn_of_class_weights
 from lightning_persample.gradients._memory import require_room
 from lightning_persample.gradients._objective import Objective
-from lightning_persample.gradients._part import OnePart, Part
-from lightning_persample.gradients._picks import pick
-from lightning_persample.gradients._plan import Reading
-from lightning_persample.gradients._ragged import NOT_COLLATED, MicroBatch, collate, stacks
 from lightning_persample.gradients._result import SampleGradients
-from lightning_persample.gradients._samples import copied
-from lightning_persample.gradients._shared_draws import refuse_shared_draws
-from lightning_persample.gradients._snapshot import untouched
-from lightning_persample.gradients._still import USUAL_LEVEL
-from lightning_persample.gradients._trial import trial
+from lightning_persample.gradients.check._checker import Checker, variety_of, visible_taps
+from lightning_persample.gradients.check._comparison import VISIBLE
+from lightning_persample.gradients.check._fixed_randomness import USUAL_LEVEL
+from lightning_persample.gradients.check._sample_choice import pick
+from lightning_persample.gradients.check._sandbox import trial
+from lightning_persample.gradients.check._shared_draws import refuse_shared_draws
+from lightning_persample.gradients.forms._micro_batch import OnePart, Part
+from lightning_persample.gradients.graph._backward import backward
+from lightning_persample.gradients.graph._classify import Reading
+from lightning_persample.gradients.graph._forward import Forward, Survey, run_forward
+from lightning_persample.model._snapshot import untouched
 
 METHODS = ("auto", "graph", "loop")
 

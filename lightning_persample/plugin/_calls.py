@@ -12,14 +12,14 @@ from lightning.pytorch.utilities.memory import recursive_detach
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
+from lightning_persample._patch import shadow
+from lightning_persample.data._logical_batch import LogicalBatch
+from lightning_persample.data._micro_batches import NOT_COLLATED
 from lightning_persample.gradients._objective import Objective
-from lightning_persample.gradients._ragged import NOT_COLLATED
 from lightning_persample.plugin import _lightning
-from lightning_persample.plugin._batch import LogicalBatch
 from lightning_persample.plugin._logs import LogBuffer
 from lightning_persample.plugin._outputs import emptied, join
 from lightning_persample.plugin._ranks import on_all_ranks, without_collectives
-from lightning_persample.plugin._shadow import shadow
 
 
 class StepCalls:

@@ -8,15 +8,15 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torchmetrics import Metric
 
-from lightning_persample.gradients._ragged import NOT_COLLATED, collate
+from lightning_persample._patch import shadow
+from lightning_persample.data._loader import OpenLoader
+from lightning_persample.data._micro_batches import NOT_COLLATED, collate
+from lightning_persample.data._ordered_splits import in_order
 from lightning_persample.plugin import _lightning
 from lightning_persample.plugin._feed import Intake
-from lightning_persample.plugin._loader import OpenLoader
 from lightning_persample.plugin._logs import LogBuffer
 from lightning_persample.plugin._outputs import join
 from lightning_persample.plugin._ranks import without_collectives
-from lightning_persample.plugin._shadow import shadow
-from lightning_persample.plugin._splitting import in_order
 
 _HOOKS = {"fit": "validation_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 

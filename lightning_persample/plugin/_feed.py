@@ -10,9 +10,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
+from lightning_persample.data._loader import OpenLoader, why_closed
+from lightning_persample.data._logical_batch import LogicalBatch, placeholder
 from lightning_persample.plugin import _lightning
-from lightning_persample.plugin._batch import LogicalBatch, placeholder
-from lightning_persample.plugin._loader import OpenLoader, why_closed
 
 Opener = Callable[[Any, Any], OpenLoader]
 """From a loader as the user gave it, and as Lightning prepared it, to its opened form."""

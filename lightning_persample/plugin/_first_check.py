@@ -6,16 +6,17 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_persample.data._micro_batches import collate
+from lightning_persample.distributed import _item_summaries
 from lightning_persample.gradients._errors import SamplesMixError
-from lightning_persample.gradients._ragged import collate
 from lightning_persample.gradients._runner import Runner
-from lightning_persample.gradients._snapshot import untouched
-from lightning_persample.plugin import _contents, _ranks, _refusals
+from lightning_persample.model._held import HeldState
+from lightning_persample.model._snapshot import untouched
+from lightning_persample.plugin import _ranks, _refusals
 from lightning_persample.plugin._calls import StepCalls
 from lightning_persample.plugin._poisson import PoissonLoader
 from lightning_persample.privacy._dpsgd import DPSGD
 from lightning_persample.privacy._errors import PrivacyError, refuse
-from lightning_persample.privacy._held import HeldState
 
 
 def first_check(
@@ -52,8 +53,10 @@ def _rehearse(runner: Runner, samples: list[Any]) -> None:
 
 def refuse_unequal_items(trainer: Trainer, loader: PoissonLoader) -> None:
     """An item that stands at different indices on two ranks could be drawn by both."""
-    summaries = _ranks.on_all_ranks(trainer, lambda: _contents.summarize(loader.check_samples(_contents.COPIES)))
-    if (rank := _contents.first_that_differs(summaries)) is not None:
+    summaries = _ranks.on_all_ranks(
+        trainer, lambda: _item_summaries.summarize(loader.check_samples(_item_summaries.COPIES))
+    )
+    if (rank := _item_summaries.first_that_differs(summaries)) is not None:
         name = type(loader.loader.dataset).__name__
         refuse(
             [

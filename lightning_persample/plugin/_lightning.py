@@ -14,7 +14,7 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
 from torchmetrics import Metric
 
-from lightning_persample.plugin._shadow import shadow
+from lightning_persample._patch import shadow
 
 generator_states: Callable[[], dict[str, Any]] = _collect_rng_states
 set_generator_states: Callable[[dict[str, Any]], None] = _set_rng_states

@@ -13,8 +13,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_persample._patch import shadow
 from lightning_persample.plugin import _lightning
-from lightning_persample.plugin._shadow import shadow
 
 _OPTIONS = list(inspect.signature(LightningModule.log).parameters)[3:]
 

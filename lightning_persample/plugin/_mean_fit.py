@@ -10,15 +10,15 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler, RandomSampler
 
+from lightning_persample._patch import shadow
+from lightning_persample.data._loader import OpenLoader, SampledRequests
+from lightning_persample.data._logical_batch import LogicalBatch
+from lightning_persample.data._micro_batches import group
 from lightning_persample.gradients._objective import Objective
-from lightning_persample.gradients._ragged import group
 from lightning_persample.gradients._runner import Runner
 from lightning_persample.plugin import _lightning, _ranks
-from lightning_persample.plugin._batch import LogicalBatch
 from lightning_persample.plugin._calls import StepCalls
 from lightning_persample.plugin._feed import Intake, takes_iterator
-from lightning_persample.plugin._loader import OpenLoader, SampledRequests
-from lightning_persample.plugin._shadow import shadow
 
 
 class MeanFit:

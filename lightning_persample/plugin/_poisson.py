@@ -9,11 +9,11 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_persample.gradients._ragged import group
+from lightning_persample.data._dataset_indices import Population
+from lightning_persample.data._loader import OpenLoader, Request
+from lightning_persample.data._logical_batch import LogicalBatch
+from lightning_persample.data._micro_batches import group
 from lightning_persample.plugin import _lightning
-from lightning_persample.plugin._batch import LogicalBatch
-from lightning_persample.plugin._loader import OpenLoader, Request
-from lightning_persample.plugin._population import Population
 from lightning_persample.privacy._dpsgd import DPSGD
 from lightning_persample.privacy._random import Randomness
 from lightning_persample.privacy._sampling import deal, poisson_draw, sample_rate

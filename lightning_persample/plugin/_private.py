@@ -8,19 +8,19 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerStatus
 
+from lightning_persample._patch import shadow
 from lightning_persample.gradients._runner import check_method
 from lightning_persample.plugin import _lightning, _ranks
 from lightning_persample.plugin._evaluation import ragged_evaluation
 from lightning_persample.plugin._lineage import inherit_ledger
 from lightning_persample.plugin._private_fit import PrivateFit
 from lightning_persample.plugin._progress import Progress
-from lightning_persample.plugin._shadow import shadow
 from lightning_persample.plugin._spawn import Returning, leave_note, recover_note, return_to_parent
 from lightning_persample.plugin._strategy import PerSampleStrategy
 from lightning_persample.privacy._dpsgd import DPSGD
 from lightning_persample.privacy._errors import PrivacyError, refuse
-from lightning_persample.privacy._report import PrivacyReport
 from lightning_persample.privacy._settings import PrivacySettings, check_count
+from lightning_persample.privacy.reporting._report import PrivacyReport
 
 _DETACHED = (
     "DifferentialPrivacy is not attached to this fit, so the step would have no clipping or noise. Give it to "

@@ -12,25 +12,25 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parameter import is_lazy
 
+from lightning_persample._patch import shadow
+from lightning_persample.data._dataset_indices import read_population
+from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.gradients._errors import SamplesMixError
 from lightning_persample.gradients._runner import Runner
+from lightning_persample.model._held import HeldState
 from lightning_persample.plugin import _lightning, _ranks, _refusals
-from lightning_persample.plugin._batch import LogicalBatch
 from lightning_persample.plugin._calls import StepCalls
 from lightning_persample.plugin._closure import step_without_loss
 from lightning_persample.plugin._feed import Feed
 from lightning_persample.plugin._first_check import first_check, refuse_unequal_items
 from lightning_persample.plugin._generators import UserGenerators
 from lightning_persample.plugin._poisson import LoaderView, PoissonLoader, Share
-from lightning_persample.plugin._population import read_population
 from lightning_persample.plugin._progress import Progress
-from lightning_persample.plugin._shadow import shadow
-from lightning_persample.privacy._budget import Plan
 from lightning_persample.privacy._dpsgd import DPSGD
 from lightning_persample.privacy._errors import PrivacyError, refuse
-from lightning_persample.privacy._held import HeldState
 from lightning_persample.privacy._random import Randomness
 from lightning_persample.privacy._step import Step
+from lightning_persample.privacy.accounting._budget import Plan
 
 
 class PrivateFit:

@@ -4,8 +4,8 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from lightning_persample.privacy._budget import Plan
 from lightning_persample.privacy._dpsgd import DPSGD
+from lightning_persample.privacy.accounting._budget import Plan
 from lightning_persample.tracking._keys import EPSILON, QUANTILES, NormStatistics
 from lightning_persample.tracking._privacy_log import PrivacyLog
 

@@ -15,10 +15,10 @@ from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from lightning_persample._patch import shadow
 from lightning_persample.gradients._errors import SamplesMixError
 from lightning_persample.plugin import _lightning
 from lightning_persample.plugin._logs import local_metrics
-from lightning_persample.plugin._shadow import shadow
 from lightning_persample.privacy._errors import PrivacyError
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from torch import nn
 from lightning_persample.plugin._feed import takes_iterator
 from lightning_persample.plugin._ranks import on_all_ranks
 from lightning_persample.privacy._errors import refuse
-from lightning_persample.privacy._guard import state_problems
+from lightning_persample.privacy.isolation._state_guard import state_problems
 
 # Counters that people log in order to keep the latest checkpoints.
 _PUBLIC_NAMES = ("step", "epoch", "global_step", "current_epoch")

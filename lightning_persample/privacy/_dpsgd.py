@@ -8,17 +8,17 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_persample.gradients._runner import Runner
-from lightning_persample.privacy._budget import Budget
 from lightning_persample.privacy._buffer import SumBuffer
 from lightning_persample.privacy._clipping import adapted_bound
 from lightning_persample.privacy._errors import PrivacyError
-from lightning_persample.privacy._guard import StateGuard
 from lightning_persample.privacy._histogram import NormStatistics, Window
-from lightning_persample.privacy._ledger import VERSION, check_version, reading_ledger
 from lightning_persample.privacy._random import Randomness
-from lightning_persample.privacy._report import History, PrivacyReport
 from lightning_persample.privacy._settings import PrivacySettings, check_positive
 from lightning_persample.privacy._step import Ranks, Step
+from lightning_persample.privacy.accounting._budget import Budget
+from lightning_persample.privacy.accounting._ledger import VERSION, check_version, reading_ledger
+from lightning_persample.privacy.isolation._state_guard import StateGuard
+from lightning_persample.privacy.reporting._report import History, PrivacyReport
 
 
 @dataclass

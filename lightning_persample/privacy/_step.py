@@ -14,16 +14,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from lightning_persample.gradients._part import Part
 from lightning_persample.gradients._runner import Runner
-from lightning_persample.privacy._budget import Budget
+from lightning_persample.gradients.forms._micro_batch import Part
 from lightning_persample.privacy._buffer import SumBuffer
 from lightning_persample.privacy._clipping import clipping_weights
 from lightning_persample.privacy._errors import PrivacyError
-from lightning_persample.privacy._guard import StateGuard
 from lightning_persample.privacy._histogram import count_norms, split_noise
 from lightning_persample.privacy._noise import fill_normal
 from lightning_persample.privacy._random import Randomness
+from lightning_persample.privacy.accounting._budget import Budget
+from lightning_persample.privacy.isolation._state_guard import StateGuard
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 
-from lightning_persample.gradients._rules import RULES
+from lightning_persample.gradients.graph._rules import RULES
 from tests.gradients.architectures import ARCHITECTURES, EXPERTS, TEXT, built
 from tests.gradients.cases import CASES, Case, Net, language_model, parameter
 from tests.gradients.oracle import assert_matches, engine_for, truth

@@ -6,9 +6,9 @@ import torch
 from opacus.accountants import PRVAccountant
 
 from lightning_persample import PrivacyError
-from lightning_persample.privacy._budget import Budget
-from lightning_persample.privacy._ledger import Ledger
 from lightning_persample.privacy._settings import PrivacySettings
+from lightning_persample.privacy.accounting._budget import Budget
+from lightning_persample.privacy.accounting._ledger import Ledger
 from tests.privacy.training import Module, fit, mlp, private, regression
 
 

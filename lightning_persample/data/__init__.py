@@ -1,0 +1,1 @@
+"""Samples, micro-batches, loaders, and their transport from workers."""

@@ -1,0 +1,211 @@
+"""Opening a user's DataLoader: the same dataset, workers and collate, yielding logical batches."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+
+from lightning_persample.data._logical_batch import LogicalBatch
+from lightning_persample.data._micro_batches import NOT_COLLATED, collate, stacks
+from lightning_persample.data._transport import Packed, Packer
+
+Split = Callable[[list[Any]], list[list[int]]]
+"""From samples to the positions of each micro-batch."""
+
+_OPTIONS = (
+    *("num_workers", "persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout", "in_order"),
+    *("pin_memory", "pin_memory_device", "generator"),
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One logical batch to fetch."""
+
+    indices: list[Any]
+    prepare: Callable[[str], None] | None = None
+    """Runs before the phases ``"fetch"`` and ``"collate"``, in the process that fetches."""
+    tag: Any = None
+
+
+def why_closed(loader: Any) -> str | None:
+    """Why the samples behind this loader's batches are out of reach, if they are."""
+    name = type(loader).__name__
+    if not isinstance(loader, DataLoader):
+        return f"the training data is a {name}, not a single torch.utils.data.DataLoader"
+    if any(getattr(type(loader), hook) is not getattr(DataLoader, hook) for hook in ("__iter__", "_get_iterator")):
+        return f"the loader class {name} has its own way of iterating"
+    if loader.batch_sampler is None:
+        return "the loader has batch_size=None, so its items are whole batches"
+    return None
+
+
+class OpenLoader:
+    """Iterates as ``loader`` would, or over ``requests``, and yields :class:`LogicalBatch`.
+
+    Workers collate the micro-batches. Without workers only the first is collated here, and the others when their
+    turn comes. ``keep_samples=False`` spares the workers from sending the uncollated samples too.
+    """
+
+    def __init__(
+        self,
+        loader: DataLoader,
+        split: Split,
+        requests: Iterable[Request] | None = None,
+        *,
+        keep_samples: bool = True,
+        **overrides: Any,
+    ) -> None:
+        self.loader = loader
+        self.collate_fn: Callable[[list[Any]], Any] = loader.collate_fn
+        self._assemble = _Assemble(self.collate_fn, split, loader.pin_memory, keep_samples)
+        self._requests = SampledRequests(loader) if requests is None else requests
+        self._overrides = overrides
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[LogicalBatch]:
+        # Not a generator: a DataLoader draws its workers' seed in iter(), and ordinary training must see it there.
+        return map(_received, self._inner)
+
+    def fetch(self, indices: list[Any]) -> list[Any]:
+        """Some uncollated items, from a worker if the dataset is used to one."""
+        read = _Reader(self.loader.dataset, _Assemble(self.collate_fn, _no_groups, False, True))
+        options = self._options()
+        options.update(num_workers=min(1, self.loader.num_workers), persistent_workers=False)
+        (batch,) = DataLoader(read, batch_size=None, sampler=[Request(indices)], collate_fn=_same, **options)
+        if not isinstance(batch := _received(batch), LogicalBatch):
+            raise TypeError(f"Cannot fetch samples: {self.why_stacked}. Return a list, and stack it in collate_fn.")
+        return batch.samples
+
+    @property
+    def why_stacked(self) -> str:
+        """The reason why a batch came without its samples."""
+        return f"{type(self.loader.dataset).__name__}.__getitems__ does not return a list with a sample for each index"
+
+    @cached_property
+    def example(self) -> Any:
+        """An item from which to make placeholders."""
+        return self.fetch([0])[0]
+
+    @cached_property
+    def _inner(self) -> DataLoader:
+        loader = self.loader
+        if isinstance(loader.dataset, IterableDataset):
+            batching: dict[str, Any] = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+            return DataLoader(loader.dataset, collate_fn=self._assemble, **batching, **self._options())
+        read = _Reader(loader.dataset, self._assemble)
+        return DataLoader(read, batch_size=None, sampler=self._requests, collate_fn=_same, **self._options())
+
+    def _options(self) -> dict[str, Any]:
+        options = {name: getattr(self.loader, name) for name in _OPTIONS}
+        return options | {"worker_init_fn": partial(_start_worker, self.loader.worker_init_fn)} | self._overrides
+
+
+@dataclass(frozen=True)
+class SampledRequests:
+    """The loader's own batches of indices, cut off after ``limit`` indices in an epoch."""
+
+    loader: DataLoader
+    limit: int | None = None
+
+    def __iter__(self) -> Iterator[Request]:
+        return self._requests(iter(self.loader.batch_sampler))  # type: ignore[arg-type]
+
+    def _requests(self, batches: Iterator[Iterable[Any]]) -> Iterator[Request]:
+        left = self.limit
+        for batch in batches:
+            indices = list(batch)[:left]
+            left = None if left is None else left - len(indices)
+            yield Request(indices)
+
+
+@dataclass(frozen=True)
+class _Assemble:
+    collate_fn: Callable[[list[Any]], Any]
+    split: Split
+    pinned: bool
+    keep_samples: bool
+
+    def __call__(self, samples: list[Any], indices: list[Any] | None = None, tag: Any = None) -> Any:
+        groups = self.split(samples) if samples else []
+        collated = partial(self._collate, samples)
+        if get_worker_info() is None:
+            batches = [collated(g) if self.pinned or n == 0 else NOT_COLLATED for n, g in enumerate(groups)]
+            return LogicalBatch.of(indices, samples, groups, batches, tag)
+        # Stacking a lone sample is only a copy, and sending both would double the memory that ragged samples take.
+        spare = self.keep_samples and not self.pinned and stacks(self.collate_fn)
+        sent = [n for n, g in enumerate(groups) if n == 0 or len(g) > 1 or not spare]
+        packer = Packer()
+        packer.add(samples if self.keep_samples else [None] * len(samples))
+        for n in sent:
+            packer.add(collated(groups[n]))
+        return _Parcel(packer.pack(), indices, groups, sent, tag)
+
+    def _collate(self, samples: list[Any], positions: list[int]) -> Any:
+        return collate(self.collate_fn, [samples[i] for i in positions])
+
+
+@dataclass
+class _Parcel:
+    """A logical batch on its way from a worker."""
+
+    packed: Packed
+    indices: list[Any] | None
+    groups: list[list[int]]
+    collated: list[int]
+    tag: Any
+
+    def open(self) -> LogicalBatch:
+        samples, *batches = self.packed.unpack()
+        by_group = dict(zip(self.collated, batches, strict=True))
+        batches = [by_group.get(n, NOT_COLLATED) for n in range(len(self.groups))]
+        return LogicalBatch.of(self.indices, samples, self.groups, batches, self.tag)
+
+    def pin_memory(self) -> LogicalBatch:
+        return self.open().pin_memory()
+
+
+@dataclass(frozen=True)
+class _Reader(Dataset):
+    dataset: Any
+    assemble: _Assemble
+
+    def __getitem__(self, request: Request) -> Any:
+        if request.prepare is not None:
+            request.prepare("fetch")
+        if request.indices and getattr(self.dataset, "__getitems__", None):
+            samples = self.dataset.__getitems__(request.indices)
+        else:
+            samples = [self.dataset[index] for index in request.indices]
+        if request.prepare is not None:
+            # The dataset may have seeded the generators.
+            request.prepare("collate")
+        if not isinstance(samples, list) or len(samples) != len(request.indices):
+            # The dataset stacks its own batches, so there are no samples to keep.
+            return self.assemble.collate_fn(samples)
+        return self.assemble(samples, request.indices, request.tag)
+
+
+def _start_worker(user_init: Callable[[int], None] | None, worker_id: int) -> None:
+    info: Any = get_worker_info()
+    if isinstance(info.dataset, _Reader):
+        # A worker_init_fn expects to find the user's own dataset there.
+        object.__setattr__(info, "dataset", info.dataset.dataset)
+    if user_init is not None:
+        user_init(worker_id)
+
+
+def _received(batch: Any) -> Any:
+    return batch.open() if isinstance(batch, _Parcel) else batch
+
+
+def _same(batch: Any) -> Any:
+    return batch
+
+
+def _no_groups(samples: list[Any]) -> list[list[int]]:
+    return []

@@ -1,0 +1,54 @@
+"""The samples behind one of Lightning's batches."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from lightning_persample.data._micro_batches import NOT_COLLATED, MicroBatch, collate
+
+
+@dataclass
+class LogicalBatch:
+    """A list of samples and its micro-batches. Lightning and its batch hooks see only the first micro-batch."""
+
+    indices: list[Any] | None
+    """The samples' dataset indices, or None for an ``IterableDataset``."""
+    samples: list[Any]
+    micros: list[MicroBatch]
+    tag: Any = None
+    """Whatever the request for this batch carried."""
+
+    @classmethod
+    def of(
+        cls, indices: list[Any] | None, samples: list[Any], groups: list[list[int]], batches: list[Any], tag: Any
+    ) -> "LogicalBatch":
+        micros = [MicroBatch(g, [samples[i] for i in g], batch) for g, batch in zip(groups, batches, strict=True)]
+        return cls(indices, samples, micros, tag)
+
+    def drain(self) -> Iterator[MicroBatch]:
+        """Hand each micro-batch over, and keep no hold on its collated form."""
+        for micro in self.micros:
+            handed, micro.batch = dataclasses.replace(micro), NOT_COLLATED
+            yield handed
+
+    def pin_memory(self) -> "LogicalBatch":
+        """Called by the DataLoader. Only collated batches go to the device, so only they are pinned."""
+        for micro in self.micros:
+            micro.batch = pin_memory(micro.batch)
+        return self
+
+
+def placeholder(collate_fn: Callable[[list[Any]], Any], example: Any) -> Any:
+    """A batch of one with the structure of ``example`` and zeros in its tensors, for hooks that unpack batches."""
+    blank = apply_to_collection(example, (torch.Tensor, np.ndarray), _zeros, allow_frozen=True)
+    return collate(collate_fn, [blank])
+
+
+def _zeros(value: Any) -> Any:
+    return torch.zeros_like(value) if isinstance(value, torch.Tensor) else np.zeros_like(value)

@@ -1,0 +1,1 @@
+"""What several ranks do together: summing gradients, and agreeing."""

@@ -1,0 +1,1 @@
+"""Finding out whether the graph method is right for a model."""

@@ -1,0 +1,206 @@
+"""The check: the graph method against the loop, on real samples."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lightning_persample.data._micro_batches import collate
+from lightning_persample.data._samples import copied, differing_leaves, extents, has_uneven_masks, variant
+from lightning_persample.gradients._errors import Mismatch, Unheld, Unplanned, Unsupported
+from lightning_persample.gradients._objective import Objective
+from lightning_persample.gradients.check._comparison import VISIBLE, Run, first_mismatch
+from lightning_persample.gradients.check._diagnosis import explained
+from lightning_persample.gradients.check._fixed_randomness import EXTREME_LEVELS, OTHER_LEVELS, USUAL_LEVEL
+from lightning_persample.gradients.check._sandbox import Trial, trial
+from lightning_persample.gradients.forms._micro_batch import Part
+from lightning_persample.gradients.graph._backward import backward
+from lightning_persample.gradients.graph._classify import Plan, Reading, Site
+from lightning_persample.gradients.graph._probe import learn
+
+Variety = frozenset[Hashable]
+
+_MOST_PROBES = 6
+
+
+def variety_of(samples: Sequence[Any], batch: Any, *, stacked: bool) -> Variety:
+    """The ways in which a micro-batch's samples differ. A check vouches only for those that it saw."""
+    uneven = {"masks": has_uneven_masks(batch), "sizes": not stacked and len(set(map(extents, samples))) > 1}
+    return frozenset({way for way, found in uneven.items() if found} | differing_leaves(samples))
+
+
+def visible_taps(reading: Reading, taps: list[Site], part: Part, share: float) -> set[int]:
+    """The keys of those taps that reach a parameter with more than this share of some sample's gradient."""
+    if not taps:
+        return set()
+    squared = part.squared_norms
+    flags = (squared > share**2 * squared.sum(1, keepdim=True)).any(0).tolist()
+    names = {name for name, flag in zip(part.names, flags, strict=True) if flag}
+    return {tap.key for tap in taps if reading.parameters_of(tap) & names}
+
+
+@dataclass
+class Evidence:
+    """What good checks have shown so far."""
+
+    features: set[Hashable] = field(default_factory=set)
+    taps: dict[Variety, set[int]] = field(default_factory=dict)
+    samplers: set[int] = field(default_factory=set)  # Taps that were compared while their gradient was not zero.
+    summed: bool | None = None  # Whether a scalar loss is a sum and not a mean.
+    handling: dict[str, tuple[str, str]] = field(default_factory=dict)  # For explain().
+
+    def checked(self, variety: Variety) -> set[int]:
+        return {key for seen, keys in self.taps.items() if variety <= seen for key in keys}
+
+
+class Checker:
+    """Builds up a plan, and the evidence that it is right."""
+
+    def __init__(self, by_parameter: bool, shares: bool) -> None:
+        self.plan = Plan()
+        self.evidence = Evidence()
+        self.passed = 0
+        self._by_parameter = by_parameter
+        self._shares = shares
+
+    def check(
+        self,
+        objective: Objective,
+        few: Sequence[Any],
+        *,
+        everyone: Sequence[Any] = (),
+        until: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """Check on a few samples, and go on to other random draws and to `everyone` until what is sought is seen.
+
+        Raises `Unsupported`, with the best explanation, if the graph method is wrong or cannot run.
+        """
+        for samples in (few, everyone) if len(everyone) > len(few) else (few,):
+            if self._check_at(objective, samples, USUAL_LEVEL):
+                for level in *EXTREME_LEVELS, OTHER_LEVELS[self.passed % len(OTHER_LEVELS)]:
+                    self._check_at(objective, samples, level)
+                for level in OTHER_LEVELS:
+                    if not until():
+                        self._check_at(objective, samples, level)
+            if until():
+                break
+
+    def _check_at(self, objective: Objective, samples: Sequence[Any], level: float) -> bool:
+        """Says whether coins were tossed. Rounding can flip a ReLU or a tie, so a mismatch is confirmed first."""
+        try:
+            return self._compare(objective, samples, level, torch.float32)
+        except Unsupported as first:
+            failure = first
+        # Where the model cannot run in float64, samples with other content have to tell.
+        for others, dtype in (samples, torch.float64), ([*map(variant, samples)], torch.float32):
+            if not isinstance(failure, Mismatch):
+                break
+            try:
+                return self._compare(objective, others, level, dtype)
+            except Mismatch as confirmed:
+                failure = confirmed
+                break
+            except Unsupported:
+                continue
+        failure = explained(objective, samples, level, failure)
+        # Some of NumPy's samplers reject an extreme level over and over. Such a pass vouches for nothing.
+        if level == USUAL_LEVEL or not isinstance(failure, Unheld):
+            raise failure
+        return True
+
+    def _compare(self, objective: Objective, samples: Sequence[Any], level: float, dtype: torch.dtype) -> bool:
+        try:
+            with trial(objective, level, dtype) as wide:
+                run = self._agreeing_run(wide, samples)
+            if run is None:
+                return wide.still.coins
+            samples = [samples[position] for position in run.part.positions]
+            with trial(objective, level, None) as native:
+                if wide.was_widened:
+                    # Other kernels, and so other nodes, may run in the precision of training.
+                    run = self._run(native, samples, bool(self.evidence.summed)) or run
+                variety = variety_of(samples, collate(objective.collate_fn, list(map(copied, samples))), stacked=False)
+        except (Unsupported, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise Unsupported(
+                f"the graph method's check failed with {type(error).__name__}: {error}",
+                "Make the step give the same result when it is run again, on any few samples.",
+            ) from error
+        self._record(run, variety)
+        return wide.still.coins
+
+    def _record(self, run: Run, variety: Variety) -> None:
+        evidence, live = self.evidence, run.outcome.live
+        evidence.features |= run.reading.features
+        evidence.taps.setdefault(variety, set()).update(visible_taps(run.reading, live, run.part, VISIBLE))
+        evidence.samplers.update(tap.key for tap in live)
+        evidence.handling |= run.outcome.handling()
+        self.passed += 1
+
+    def _agreeing_run(self, trial: Trial, samples: Sequence[Any]) -> Run | None:
+        """The graph method's result, once it has matched; `None` if these samples can show nothing."""
+        shares = self._shares and bool(trial.survey.batch_norms)
+        known = self.evidence.summed
+        if known is None and shares:
+            single, double = (trial.forward([*samples] * copies).loss for copies in (1, 2))
+            known = single is not None and double is not None and bool(double.sum() / single.sum() > 1.5)
+        positions = list(range(len(samples)))
+        mismatches = []
+        for summed in (False, True) if known is None else (known,):
+            run = self._run(trial, [samples[i] for i in positions], summed)
+            if run is not None and not run.finite:
+                # One bad sample can spoil the rest, so compare without those that are bad on their own.
+                positions = [
+                    i for i in positions if all(g.isfinite().all() for g in trial.gradient([samples[i]]).values())
+                ]
+                run = self._run(trial, [samples[i] for i in positions], summed) if len(positions) > 1 else None
+            if run is None:
+                return None
+            run.part.positions = positions
+            mismatch = first_mismatch(trial, run, samples, shares, summed)
+            if mismatch is None:
+                if not run.reading.loss.ndim and bool(run.part.squared_norms.any()):
+                    self.evidence.summed = summed
+                return run
+            mismatches.append(mismatch)
+            if run.reading.loss.ndim:
+                break
+            del run
+        raise min(mismatches, key=lambda mismatch: mismatch[0])[1]
+
+    def _run(self, trial: Trial, samples: Sequence[Any], summed: bool) -> Run | None:
+        """The graph method on these samples, probing with more of them while the plan falls short."""
+        shares = self._shares and bool(trial.survey.batch_norms)
+        pairs = [(samples[i - 1], samples[i]) for i in range(len(samples))]
+        pairs = ([pair for pair in pairs if differing_leaves(pair)] or pairs[:1])[:_MOST_PROBES][::-1]
+        while True:
+            if self.plan.keys:
+                forward = trial.forward(samples)
+                if forward.loss is None:
+                    return None
+                try:
+                    reading = self.plan.read(forward)
+                except Unplanned:
+                    if not pairs:
+                        raise Unsupported(
+                            "the graph changes with the batch in a way that probes of two and three samples miss",
+                            "Keep the model's control flow independent of the batch size.",
+                        ) from None
+                else:
+                    outcome = backward(reading, summed=summed, shares=shares)
+                    guessed = any(layout and not layout.settled for tap in outcome.live for layout in tap.layouts)
+                    if not (guessed and pairs):
+                        part = Part(list(range(len(samples))), forward.parameters, outcome.forms)
+                        return Run(reading, outcome, part, part.measure(self._by_parameter) and not outcome.mixed)
+                    del reading, outcome
+                del forward
+            if not pairs:
+                return None
+            a, b = pairs.pop()
+            traced = self.plan.traced
+            learn(self.plan, trial.forward([a, b]), trial.forward([a, b, b]))
+            if self.plan.traced and not traced:  # Each sample may take other routes.
+                for one, other in *pairs, (a, b):
+                    learn(self.plan, trial.forward([one, other]), trial.forward([one, other, other]))

@@ -1,0 +1,77 @@
+"""Comparing the graph method's numbers with ordinary gradients, one sample at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_persample.gradients._errors import Mismatch
+from lightning_persample.gradients.check._sandbox import Trial
+from lightning_persample.gradients.forms._micro_batch import OnePart, Part
+from lightning_persample.gradients.forms._precision import squared_norms
+from lightning_persample.gradients.graph._backward import Outcome
+from lightning_persample.gradients.graph._classify import Reading
+
+TOLERANCE = 1e-4  # Relative to each parameter's gradient.
+_ROUNDING = 2e-6  # Relative to the sample's whole gradient: some parameters' gradients are zero but for rounding.
+VISIBLE = 10 * _ROUNDING  # A gradient below this share of the whole could be wrong and still pass.
+
+
+@dataclass
+class Run:
+    """The graph method's result on some samples."""
+
+    reading: Reading
+    outcome: Outcome
+    part: Part
+    finite: bool
+
+
+def _references(
+    trial: Trial, run: Run, samples: Sequence[Any], shares: bool, summed: bool
+) -> Iterator[tuple[slice, float, dict[str, Tensor]]]:
+    """Ordinary gradients, each with the rows of the run, and their weight, that should add up to it."""
+    positions = run.part.positions
+    if shares:
+        weight = 1.0 if summed or run.reading.loss.ndim else 1 / len(positions)
+        yield slice(None), weight, trial.gradient([samples[i] for i in positions])
+    else:
+        for row, position in enumerate(positions):
+            yield slice(row, row + 1), 1.0, trial.gradient([samples[position]])
+
+
+def first_mismatch(
+    trial: Trial, run: Run, samples: Sequence[Any], shares: bool, summed: bool
+) -> tuple[int, Mismatch] | None:
+    """How many parameters differ, and the worst. It tests what training uses: the norms and the weighted sums."""
+    part, parameters = run.part, run.reading.forward.parameters
+    if run.outcome.mixed:
+        return 0, Mismatch("some rows of the graph belong to several samples", "Keep the samples apart.")
+    for rows, weight, gradients in _references(trial, run, samples, shares, summed):
+        expected = OnePart(0, parameters, gradients).squared_norms[0].sqrt()
+        if not bool(expected.isfinite().all()):
+            continue
+        errors = []
+        for name, parameter in parameters.items():
+            residual = gradients.pop(name, None)
+            if name in part.forms:
+                residual = torch.zeros_like(parameter) if residual is None else residual
+                residual = residual.clone(memory_format=torch.contiguous_format)
+                form = part.forms[name].select(rows)
+                with torch.no_grad():
+                    form.add_to(residual, residual.new_full((len(form),), -weight))
+            errors.append(expected.new_zeros(()) if residual is None else squared_norms(residual[None])[0].sqrt())
+        error = torch.stack(errors)
+        excess = error / (TOLERANCE * expected + _ROUNDING * expected.norm()).clamp_(min=torch.finfo(error.dtype).tiny)
+        if not shares:
+            off = (part.squared_norms[rows][0].sum().sqrt() - expected.norm()).abs()
+            excess = excess if off <= 10 * TOLERANCE * expected.norm() else excess.clamp(min=2)
+        wrong = ~(excess <= 1)
+        if bool(wrong.any()):
+            name = part.names[int(excess.nan_to_num(torch.inf).argmax())]
+            how = "; ".join(run.outcome.notes.get(name, ["it is not in the graph"]))
+            remedy = "Correct or remove that grad sampler." if "grad sampler" in how else "Please report this model."
+            return int(wrong.sum()), Mismatch(f"the gradient of '{name}' differs from the loop's ({how})", remedy)
+    return None

@@ -1,0 +1,74 @@
+"""Extra passes over real samples, which can be compared with each other and leave no trace."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_persample.data._micro_batches import collate
+from lightning_persample.data._samples import copied
+from lightning_persample.gradients._loop import gradient_of
+from lightning_persample.gradients._objective import Objective
+from lightning_persample.gradients.check._fixed_randomness import Still
+from lightning_persample.gradients.forms._precision import Widened, widened_parameters, without_tf32
+from lightning_persample.gradients.graph._forward import Forward, Survey, run_forward
+from lightning_persample.model._snapshot import Snapshot, untouched
+
+_SKETCH = 1021  # A prime, so that it does not line up with any layer's width.
+
+
+class Trial:
+    """Passes that all start from the same state, with random operations held at one level."""
+
+    def __init__(self, objective: Objective, snapshot: Snapshot, still: Still, widened: Widened | None) -> None:
+        self.objective = objective
+        self.survey = Survey.of(objective.model)
+        self.still = still
+        self._snapshot = snapshot
+        self._widened = widened
+
+    @property
+    def was_widened(self) -> bool:
+        """Whether the model would have run in a lower precision."""
+        return self._widened is not None and self._widened.changed
+
+    def forward(self, samples: Sequence[Any]) -> Forward:
+        self.still.undo_changes()
+        self._snapshot.restore()
+        torch.clear_autocast_cache()
+        with self.still.python_and_numpy(len(samples)):
+            batch = collate(self.objective.collate_fn, [copied(sample) for sample in samples])
+            return run_forward(self.objective, self.survey, batch, len(samples), counted=False)
+
+    def gradient(self, samples: Sequence[Any]) -> dict[str, Tensor]:
+        """The ordinary gradient of these samples as one batch."""
+        forward = self.forward(samples)
+        with self.survey.plain_operations():
+            return gradient_of(forward.loss, forward.parameters)
+
+    def sketch(self, samples: Sequence[Any]) -> Tensor:
+        """That gradient, folded to a bounded length. Folding is linear, so sums and weights survive it."""
+        gradients, pieces = self.gradient(samples), []
+        for name, parameter in self.objective.trainable().items():
+            flat = gradients.pop(name, torch.zeros_like(parameter[..., :0] if parameter.ndim else parameter)).flatten()
+            width = max(1, min(_SKETCH, parameter.numel()))
+            pieces.append(F.pad(flat, (0, -len(flat) % width)).view(-1, width).sum(0).cpu().double())
+        return torch.cat(pieces)
+
+
+@contextmanager
+def trial(objective: Objective, level: float, dtype: torch.dtype | None) -> Iterator[Trial]:
+    """Run everything in at least `dtype`, or with `None` in the precision of training."""
+    with ExitStack() as stack:
+        snapshot = stack.enter_context(untouched(objective.model))
+        stack.callback(torch.clear_autocast_cache)
+        if dtype is not None:
+            stack.enter_context(without_tf32(next(iter(objective.trainable().values())).device))
+            stack.enter_context(widened_parameters(objective.model, dtype))
+        still = Still(objective.model, level)
+        stack.callback(still.undo_changes)
+        widened = None if dtype is None else stack.enter_context(Widened(dtype))
+        yield Trial(objective, snapshot, stack.enter_context(still), widened)

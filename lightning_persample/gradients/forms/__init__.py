@@ -1,0 +1,1 @@
+"""Compact ways to hold per-sample gradients."""

@@ -1,0 +1,160 @@
+"""The graph method's backward pass: one for the whole micro-batch, with no ordinary weight gradients."""
+
+from collections.abc import Callable, Container, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from lightning_persample.gradients.forms._basic import Dense, Form
+from lightning_persample.gradients.forms._precision import full_precision
+from lightning_persample.gradients.graph._classify import Reading, Site
+from lightning_persample.gradients.graph._grad_samplers import Call
+from lightning_persample.gradients.graph._layout import Axis, Scattered
+from lightning_persample.gradients.graph._loss_terms import Tracer, own_means, scaled
+from lightning_persample.gradients.graph._parameter_uses import Slots, by_general_path, by_rules, input_gradients
+from lightning_persample.gradients.graph._saved_values import SavedValues
+from lightning_persample.gradients.graph._to_parameters import Collector
+from lightning_persample.gradients.graph._walk import Edge
+
+Grads = Sequence[Tensor | None]
+
+
+@dataclass
+class Outcome:
+    """What a backward pass found."""
+
+    forms: dict[str, Form]
+    notes: dict[str, dict[str, None]]
+    live: list[Site]  # The unchecked taps whose gradient was not zero.
+    mixed: bool  # Whether some row proved to belong to no one sample.
+
+    def handling(self) -> dict[str, tuple[str, str]]:
+        """For each parameter that was used: its form, and how that came about."""
+        return {name: (form.label, "; ".join(self.notes[name])) for name, form in self.forms.items()}
+
+
+def backward(reading: Reading, *, summed: bool, checked: Container[int] = (), shares: bool = False) -> Outcome:
+    """Each sample's gradient, for a scalar loss that is the sum or the mean of the samples' own.
+
+    With `shares`, the samples' gradients add up to the batch's, whatever its terms are divided by.
+    """
+    return _Pass(reading, 1 if summed or reading.loss.ndim else reading.forward.count, checked).run(shares)
+
+
+class _Pass:
+    def __init__(self, reading: Reading, scale: int, checked: Container[int]) -> None:
+        self.reading = reading
+        self.scale = scale
+        self.checked = checked
+        self.collector = Collector(reading)
+        self.saved = SavedValues(reading.taps)
+        self.tracer = Tracer(reading)
+        self.nonzero: list[tuple[Site, Tensor]] = []
+        self.claims: list[tuple[Call, set[str]]] = []
+        self.later: list[tuple[Site, Slots, Grads, list[Axis | None]]] = []
+
+    def run(self, shares: bool) -> Outcome:
+        reading, loss = self.reading, self.reading.loss
+        seed = torch.full_like(loss, self.scale)
+        traced = any(layout and layout.scattered for tap in reading.taps for layout in tap.layouts)
+        # The general path calls a node again once backward is over, so that node's saved tensors must last.
+        keep = not all(all(tap.rules.values()) for tap in reading.taps if tap.node not in reading.frontier)
+        with reading.forward.survey.plain_operations(), scaled([] if shares else own_means(reading)):
+            for factor, scalings in self.tracer.passes() if traced else ():
+                with scaled(scalings):
+                    self._visit_taps(seed * factor, self.tracer.note, keep=True)
+            self._visit_taps(seed, self._take, keep=keep)
+            with full_precision(loss.device):
+                root = get_gradient_edge(loss)
+                if root.node in reading.shared:
+                    self._take_whole((root.node, root.output_nr))
+                while self.later:
+                    self._take_by_hand(*self.later.pop())
+                forms = self.collector.finish()
+        flags = torch.stack([flag for _, flag in self.nonzero]).tolist() if self.nonzero else []
+        live = [tap for (tap, _), flag in zip(self.nonzero, flags, strict=True) if flag]
+        return Outcome(forms, self.collector.notes, live, traced and bool(self.tracer.mixed))
+
+    def _take_whole(self, root: Edge) -> None:
+        """A loss in which nothing grows with the batch may still hold the data, summed, so it is checked like a tap."""
+        ones = torch.ones_like(self.reading.loss)
+        self.collector.add_common(root, ones)
+        if (key := self.reading.shared[root[0]]) not in self.checked:
+            self.nonzero.append((Site(key, root[0], (root,), ((0, root),)), ones.any()))
+
+    def _visit_taps(self, seed: Tensor, visit: Callable[[Site, Grads], None], *, keep: bool) -> None:
+        """Run backward as far as the frontier, and visit each tap as its gradient becomes known."""
+        reading = self.reading
+
+        def hook(tap: Site, grads: Grads) -> None:
+            visit(tap, [grads[output] for _, output in tap.edges])
+
+        last = [tap for tap in reading.taps if tap.node in reading.frontier]
+        edges = list(dict.fromkeys(edge for tap in last for edge in tap.edges))
+        if not edges:
+            return
+        with ExitStack() as stack:
+            for tap in reading.taps:
+                if tap.node not in reading.frontier:
+                    stack.enter_context(tap.node.register_prehook(partial(hook, tap)))
+            inputs = [GradientEdge(*edge) for edge in edges]
+            found = torch.autograd.grad(reading.loss, inputs, seed, retain_graph=keep, allow_unused=True)
+        grads = dict(zip(edges, found, strict=True))
+        for tap in last:
+            visit(tap, [grads[edge] for edge in tap.edges])
+
+    def _take(self, tap: Site, grads: Grads) -> None:
+        defined = [grad for grad in grads if grad is not None]
+        if not defined:
+            return
+        with full_precision(defined[0].device):
+            if tap.key not in self.checked:
+                self.nonzero += [(tap, grad.any().to(self.reading.loss.device)) for grad in defined]
+            axes = [self._axis(tap, output, grad) for output, grad in enumerate(grads)]
+            if tap.call is not None:
+                if axes[0] is not None:
+                    self._take_call(tap.call, tap.call.gradients(defined[0], axes[0]))
+                return
+            found, left = by_rules(tap, self._unclaimed(tap), grads, axes, self.saved)
+            self.saved.release(tap.node)
+            for each in found:
+                self.collector.add(*each)
+            if left:
+                self.later.append((tap, left, grads, axes))
+
+    def _axis(self, tap: Site, output: int, grad: Tensor | None) -> Axis | None:
+        layout, count = tap.layouts[output], self.reading.forward.count
+        if layout is None or grad is None:
+            return None
+        if layout.scattered:
+            return Scattered(layout.dim, count, self.tracer.owners(tap, output, grad, layout.dim))
+        return layout.fit(grad.shape, count)
+
+    def _take_call(self, call: Call, forms: dict[nn.Parameter, Dense]) -> None:
+        names = {parameter: name for name, parameter in self.reading.forward.parameters.items()}
+        # The sampler of an enclosing module has answered for its parameters already.
+        own = {names[parameter]: form for parameter, form in forms.items() if parameter in names}
+        for name in own.keys() - self._claimed(call.nodes[0]):
+            self.collector.add_own(name, own[name], call.description)
+        self.claims.append((call, set(own)))
+
+    def _claimed(self, sequence_number: int) -> set[str]:
+        return {name for call, names in self.claims if sequence_number in call.nodes for name in names}
+
+    def _unclaimed(self, tap: Site) -> Slots:
+        claimed = self._claimed(tap.node._sequence_nr()) if self.claims else None
+        if not claimed:
+            return tap.shared
+        return [(slot, edge) for slot, edge in tap.shared if not self.reading.reached(edge[0]).keys() <= claimed]
+
+    def _take_by_hand(self, tap: Site, slots: Slots, grads: Grads, axes: list[Axis | None]) -> None:
+        if any(axes):
+            for each in by_general_path(tap, slots, grads, axes):
+                self.collector.add(*each)
+        else:
+            for (_, edge), gradient in zip(slots, input_gradients(tap.node, slots, grads), strict=True):
+                self.collector.add_common(edge, gradient / self.scale)

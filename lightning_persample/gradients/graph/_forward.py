@@ -1,0 +1,147 @@
+"""Running the user's forward pass so that the graph method can read it."""
+
+import sys
+import threading
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.overrides import TorchFunctionMode
+
+from lightning_persample.gradients._objective import Objective
+from lightning_persample.gradients.graph._grad_samplers import SAMPLERS, Call
+
+
+@dataclass
+class Survey:
+    """What one look at a model's modules finds."""
+
+    recurrent: list[nn.Module] = field(default_factory=list)
+    sampled: dict[str, nn.Module] = field(default_factory=dict)
+    batch_norms: list[str] = field(default_factory=list)  # Those that use the batch's statistics.
+    modes: list[bool] = field(default_factory=list)
+    compiled: bool = False
+    lazy: bool = False
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Survey":
+        survey = cls(compiled=bool(vars(model).get("_compiler_ctx")))
+        for path, module in model.named_modules():
+            survey.modes.append(module.training)
+            survey.compiled |= "_orig_mod" in module._modules or module._compiled_call_impl is not None
+            survey.lazy |= isinstance(module, LazyModuleMixin)
+            if isinstance(module, nn.RNNBase):
+                survey.recurrent.append(module)
+            elif isinstance(module, _BatchNorm) and (module.training or module.running_mean is None):
+                survey.batch_norms.append(path)
+            if type(module) in SAMPLERS:
+                survey.sampled[path] = module
+        return survey
+
+    def uncompiled(self) -> AbstractContextManager[Any]:
+        return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+    @contextmanager
+    def plain_operations(self) -> Iterator[None]:
+        """No compiled regions and no fused recurrent kernels: both hide the operations that rules are for."""
+        with ExitStack() as stack:
+            stack.enter_context(self.uncompiled())
+            fused = stack.enter_context(ExitStack())
+
+            def unfuse(*_: Any) -> None:
+                backends: tuple[Any, ...] = (torch.backends.mkldnn, torch.backends.cudnn)
+                for backend in backends:
+                    fused.callback(setattr, backend, "enabled", backend.enabled)
+                    backend.enabled = False
+
+            for module in self.recurrent:
+                stack.enter_context(module.register_forward_pre_hook(unfuse))
+                stack.enter_context(module.register_forward_hook(lambda *_: fused.close()))
+            yield
+
+
+@dataclass
+class Forward:
+    """A forward pass over `count` samples."""
+
+    loss: Tensor | None
+    count: int
+    parameters: dict[str, nn.Parameter]
+    survey: Survey
+    calls: list[Call]
+    features: set[Hashable]  # What tells this kind of pass from others, apart from its graph.
+
+
+class _Preparation(TorchFunctionMode):
+    """Notes the torch functions that run before anything trainable does.
+
+    Mixing the inputs leaves no mark on the graph, so this is how a branch that mixes only some batches gets noticed.
+    It steps aside at the first trainable module, and so costs the model's own operations nothing.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[Hashable] = set()
+        self._noting = True
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self._noting and isinstance(result, Tensor):
+            self._noting = not result.requires_grad
+            self.names.add(("function", getattr(func, "__name__", "")))
+        return result
+
+    @contextmanager
+    def until_the_model(self) -> Iterator[None]:
+        thread = threading.get_ident()
+        with ExitStack() as stack:
+
+            def step_aside(module: nn.Module, _: Any) -> None:
+                trainable = any(p is not None and p.requires_grad for p in module._parameters.values())
+                on_top = threading.get_ident() == thread and torch.overrides._get_current_function_mode() is self
+                if trainable and on_top:
+                    stack.close()
+
+            stack.enter_context(self)
+            stack.enter_context(nn.modules.module.register_module_forward_pre_hook(step_aside))
+            yield
+
+
+@contextmanager
+def _recording(survey: Survey, calls: list[Call]) -> Iterator[None]:
+    starts: list[int] = []
+
+    def after(path: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
+        start = starts.pop()
+        if not isinstance(output, Tensor) or output.grad_fn is None:
+            return output
+        # A later in-place change to a view would take its node out of the graph.
+        output = output.clone() if output._is_view() else output
+        edge = get_gradient_edge(output)
+        nodes = range(start, torch.autograd._get_sequence_nr())
+        calls.append(Call(path, module, list(inputs), (edge.node, edge.output_nr), nodes))
+        return output
+
+    with ExitStack() as stack:
+        for path, module in survey.sampled.items():
+            stack.enter_context(
+                module.register_forward_pre_hook(lambda *_: starts.append(torch.autograd._get_sequence_nr()))
+            )
+            stack.enter_context(module.register_forward_hook(partial(after, path)))
+        yield
+
+
+def run_forward(objective: Objective, survey: Survey, batch: Any, count: int, counted: bool) -> Forward:
+    calls: list[Call] = []
+    preparation = _Preparation()
+    with torch.enable_grad(), survey.plain_operations(), _recording(survey, calls), preparation.until_the_model():
+        loss = objective.evaluate(batch, count, counted)
+    features = {*preparation.names, ("modes", tuple(survey.modes)), ("loss", None if loss is None else loss.ndim)}
+    return Forward(loss, count, objective.trainable(), survey, calls, features)

@@ -1,0 +1,203 @@
+"""Finding the sample axes from two passes that differ only in batch size: `[a, b]` and `[a, b, b]`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from lightning_persample.gradients._errors import Unsupported
+from lightning_persample.gradients.forms._precision import wide
+from lightning_persample.gradients.graph._classify import Layouts, Plan, Reading, Site, by_key
+from lightning_persample.gradients.graph._forward import Forward
+from lightning_persample.gradients.graph._layout import Axis, Layout
+from lightning_persample.gradients.graph._parameter_uses import tap_forms
+from lightning_persample.gradients.graph._saved_values import SavedValues
+from lightning_persample.gradients.graph._walk import Node, kind, shape_at
+
+_T = TypeVar("_T")
+_SIGNATURE = 4
+_ROUNDING = 1e-10
+_ALIKE = 1e-3  # A squared relative distance, loose enough for bfloat16.
+
+
+def learn(plan: Plan, pair: Forward, triple: Forward) -> None:
+    """Add to the plan what the forward passes over `[a, b]` and `[a, b, b]` show."""
+    if pair.loss is None or triple.loss is None:
+        return
+    growth = _growth(pair, triple)
+    verdicts: dict[int, list[bool]] = {}
+
+    def grows(key: int, node: Node) -> bool:
+        if node not in growth:
+            raise _changes_with_the_batch(node)
+        # Where rows are routed, an expert that gets none of `b`'s looks shared.
+        verdict = growth[node] or (plan.traced and plan.grows.get(key) == (True,)) or 0 in shape_at((node, 0))
+        verdicts.setdefault(key, []).append(verdict)
+        return verdict
+
+    small = plan.classify(pair, grows, all_terms=True)
+    verdicts.clear()
+    large = plan.classify(triple, grows, all_terms=True)
+    plan.grows.update({key: _collapsed(each) for key, each in verdicts.items()})
+    plan.shared_shapes |= large.shared_shapes
+
+    found = _layouts(small, large)
+    taps = by_key(large.taps)
+    plan.traced |= any(layout and layout.scattered for key in taps for each in found[key] for layout in each)
+    for key, sites in by_key(large.taps + large.terms).items():
+        each = found[key]
+        if plan.traced and key in taps:
+            each = [_as_traced(site, layouts) for site, layouts in zip(sites, each, strict=True)]
+        _remember(plan, key, sites, each)
+
+
+def _changes_with_the_batch(node: Node) -> Unsupported:
+    return Unsupported(
+        f"the number of {kind(node)} operations on parameters changes with the batch size",
+        "Call each layer once on the whole batch, not in a Python loop over the samples.",
+    )
+
+
+def _collapsed(each: list[_T]) -> tuple[_T, ...]:
+    return tuple(each[:1] if len(set(each)) == 1 else each)
+
+
+def _growth(pair: Forward, triple: Forward) -> dict[Node, bool]:
+    """Whether each node that has a twin in the other graph differs from it in shape."""
+    scratch = Plan()
+    groups: list[dict[int, list[Node]]] = [{}, {}]
+    for forward, nodes in zip((pair, triple), groups, strict=True):
+        for node, key in scratch.classify(forward, lambda key, node: False, all_terms=False).shared.items():
+            nodes.setdefault(key, []).append(node)
+    growth = {}
+    for key, small in groups[0].items():
+        if len(small) == len(large := groups[1].get(key, [])):
+            for one, other in zip(small, large, strict=True):
+                growth[one] = growth[other] = shape_at((one, 0)) != shape_at((other, 0))
+    return growth
+
+
+def _layouts(small: Reading, large: Reading) -> dict[int, list[Layouts]]:
+    sites = large.taps + large.terms
+    edges = list(dict.fromkeys(edge for site in sites for edge in site.edges))
+    if not edges:
+        return {}
+    with large.forward.survey.plain_operations():
+        found = torch.autograd.grad(
+            large.loss,
+            [GradientEdge(*edge) for edge in edges],
+            torch.ones_like(large.loss),
+            retain_graph=True,
+            allow_unused=True,
+        )
+    grads = dict(zip(edges, found, strict=True))
+    twins = by_key(small.taps + small.terms)
+    layouts: dict[int, list[Layouts]] = {}
+    for key, group in by_key(sites).items():
+        if len(twins.get(key, ())) == len(group):
+            layouts[key] = [
+                _site_layouts(site, twin, [grads[edge] for edge in site.edges], large)
+                for site, twin in zip(group, twins[key], strict=True)
+            ]
+        elif group[0] in large.terms:
+            layouts[key] = [(None,)] * len(group)
+        else:
+            raise _changes_with_the_batch(group[0].node)
+    return layouts
+
+
+def _site_layouts(site: Site, twin: Site, grads: list[Tensor | None], reading: Reading) -> Layouts:
+    def norms(layout: Layout, axis: Axis) -> Tensor:
+        if not site.shared or len(site.edges) > 1:
+            return torch.ones(3)
+        site.arrange((layout,))
+        forms = tap_forms(site, grads, [axis], SavedValues(reading.taps))
+        return torch.stack([form.norms()[0] for _, form, _ in forms]).sum(0)
+
+    layouts: list[Layout | None] = []
+    for edge, other, grad in zip(site.edges, twin.edges, grads, strict=True):
+        before, after = shape_at(other), shape_at(edge)
+        dims = [dim for dim, (old, new) in enumerate(zip(before, after, strict=True)) if old != new]
+        if len(dims) > 1 and site not in reading.terms:
+            raise Unsupported(
+                f"a parameter enters {kind(site.node)} on a tensor with an entry for each pair of samples",
+                "Keep each sample's computation apart from the others'.",
+            )
+        if len(dims) != 1 or (grad is None and len(grads) > 1):
+            layouts.append(None)
+        elif 3 * before[dims[0]] != 2 * after[dims[0]]:
+            layouts.append(Layout(dims[0], None, None))
+        else:
+            with torch.no_grad():
+                layouts.append(_order_of_rows(dims[0], after, grad, norms))
+    return tuple(layouts)
+
+
+def _order_of_rows(
+    dim: int, shape: tuple[int, ...], grad: Tensor | None, norms: Callable[[Layout, Axis], Tensor]
+) -> Layout:
+    """The reading of an axis under which the two `b` slices are equal and not zero, and differ from `a`'s."""
+    each = shape[dim] // 3
+    if each == 1:
+        return Layout(dim, 1, 1)
+    middles = [Layout(dim, outer, each // outer) for outer in range(2, each) if each % outer == 0]
+    usual = Layout(dim, 1, None)
+    if grad is None or not bool(grad.any()) or not bool(grad.isfinite().all()):
+        return replace(usual, settled=False)
+    # Each row shrinks to a few numbers, so that every reading can be tried.
+    rows = (wide(grad) / grad.abs().max()).movedim(dim, 0).reshape(shape[dim], -1)
+    waves = (
+        torch.arange(rows.shape[1] * _SIGNATURE, dtype=rows.dtype, device=rows.device).square_().remainder_(97).cos_()
+    )
+    rows = rows @ waves.view(-1, _SIGNATURE)
+    possible: list[tuple[float, Layout, Axis]] = []
+    guess = Layout(dim, None, None)
+    for layout in usual, Layout(dim, None, 1), *middles:
+        axis = layout.fit(shape, 3)
+        assert axis is not None
+        a, b, again = axis.split(rows, 0)
+        apart, repeated, size = torch.stack([a - b, b - again, b]).square().sum((1, 2)).tolist()
+        if repeated < _ALIKE * size:
+            possible.append(
+                (apart / size if repeated < _ALIKE * apart and apart > _ROUNDING * size else 0, layout, axis)
+            )
+        elif size == 0 == repeated and guess.scattered:
+            guess = replace(layout, settled=False)
+    if len(possible) < 2 or any(contrast for contrast, _, _ in possible):
+        return max(possible, key=lambda each: each[0])[1] if possible else guess
+
+    # The gradient is the same in every row, as behind a mean, so the operation's inputs have to tell.
+    def rank(candidate: tuple[float, Layout, Axis]) -> tuple[bool, bool]:
+        a, b, again = norms(*candidate[1:]).tolist()
+        return abs(b - again) <= _ALIKE * b, abs(a - b) > _ALIKE * b
+
+    ranks = {candidate[1]: rank(candidate) for candidate in possible}
+    best = max(ranks, key=ranks.__getitem__)
+    return replace(best, settled=all(ranks[best]))
+
+
+def _as_traced(site: Site, layouts: Layouts) -> Layouts:
+    """Where some rows are routed, others can look regular by chance, so trust only the axis."""
+    if site.call is None and len(layouts) == 1 and shape_at(site.edges[0]):
+        return (Layout(layouts[0].dim if layouts[0] else 0, None, None),)
+    return layouts
+
+
+def _remember(plan: Plan, key: int, sites: list[Site], each: list[Layouts]) -> None:
+    def settled(layouts: Layouts) -> bool:
+        return all(layout is None or layout.settled for layout in layouts)
+
+    # A use whose gradient was zero takes after the others, if they all agree.
+    sure = {layouts for layouts in each if settled(layouts)}
+    found = _collapsed(each if len(sure) != 1 else [*sure])
+    known = plan.fitting(key, sites, 3)
+    if known is not None and not plan.traced and (all(map(settled, known)) or not all(map(settled, found))):
+        return
+    if known is not None:
+        plan.layouts[key].remove(known)
+        guessed = tuple(tuple(layout and replace(layout, settled=True) for layout in layouts) for layouts in known)
+        plan.corrections += guessed != found
+    plan.layouts.setdefault(key, []).insert(0, found)

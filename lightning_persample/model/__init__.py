@@ -1,0 +1,1 @@
+"""A model's modules and state: what they are, and how to see and undo writes to them."""

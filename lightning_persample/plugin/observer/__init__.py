@@ -1,0 +1,1 @@
+"""The callback that reports per-sample gradients of ordinary training."""

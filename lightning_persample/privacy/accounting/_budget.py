@@ -1,0 +1,191 @@
+"""What has been spent, and the noise at which the rest will be."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from lightning_persample.privacy._errors import PrivacyError
+from lightning_persample.privacy._sampling import sample_rate
+from lightning_persample.privacy._settings import PrivacySettings, check_count, check_non_negative, check_positive
+from lightning_persample.privacy.accounting._accountant import LEAST_NOISE
+from lightning_persample.privacy.accounting._ledger import Ledger
+
+_MOST_NOISE = 1e6
+# A plan that ends above this share of the target has used it up.
+_NEARLY_ALL = 0.99
+# The live epsilon is that of a step count rounded up to this many binary digits.
+_LIVE_DIGITS = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The one source of the rate and the noise for the sampler, the mechanism and the ledger."""
+
+    dataset_size: int
+    expected_batch_size: float
+    noise_multiplier: float
+    last_step: int | None
+
+    @property
+    def sample_rate(self) -> float:
+        return sample_rate(self.expected_batch_size, self.dataset_size)
+
+
+class Budget:
+    def __init__(self, settings: PrivacySettings) -> None:
+        self.settings = settings
+        self.ledger = Ledger()
+        self.plan: Plan | None = None
+        self._shown = 0.0
+
+    @property
+    def steps(self) -> int:
+        return self.ledger.steps
+
+    @property
+    def epsilon(self) -> float:
+        return self.ledger.epsilon(self.settings.delta)
+
+    @property
+    def noise_multiplier(self) -> float | None:
+        if self.settings.noise_multiplier is None and self.plan is not None:
+            return self.plan.noise_multiplier
+        return self.settings.noise_multiplier
+
+    @property
+    def steps_allowed(self) -> int | None:
+        """How many more steps the plan for `target_epsilon` holds, or `None` without one."""
+        if self.settings.target_epsilon is None or self.plan is None:
+            return None
+        return max((self.plan.last_step or 0) - self.steps, 0)
+
+    @property
+    def live_epsilon(self) -> float:
+        """A cheap figure for each step: never below `epsilon`, some percent above at most, and exact at the end."""
+        if self.plan is None or not self.steps:
+            return self.epsilon
+        *_, (rate, noise, done) = self.ledger.entries
+        stride = 1 << max(done.bit_length() - _LIVE_DIGITS, 0)
+        ahead = self.ledger.after(rate, noise, -done % stride).epsilon(self.settings.delta, quick=True)
+        if self.plan.last_step is not None and self.plan.last_step >= self.steps:
+            ahead = min(ahead, self._final_epsilon(self.plan))
+        self._shown = max(self._shown, ahead)
+        return self.epsilon if self.plan.last_step == self.steps else self._shown
+
+    def replan(self, *, dataset_size: int, expected_batch_size: float, steps_left: int | None) -> Plan:
+        """Fix the rate and the noise for a fit with `steps_left` steps to run, or `None` for no set length."""
+        dataset_size = check_count("The dataset's size", dataset_size)
+        size = float(min(expected_batch_size, dataset_size))
+        total = self.settings.total_steps
+        last_step = total or (None if steps_left is None else self.steps + int(steps_left))
+        noise = self.settings.noise_multiplier
+        if noise is None and steps_left == 0:
+            return self.plan or Plan(dataset_size, size, math.inf, self.steps)
+        if noise is None:
+            noise = self._noise_for_target(dataset_size, size, last_step, steps_left)
+        self.plan = Plan(dataset_size, size, noise, last_step)
+        return self.plan
+
+    def next_step(self) -> Plan:
+        """The plan under which one more step may be taken."""
+        if self.plan is None:
+            raise PrivacyError("A private step was asked for before its rate and noise were planned.")
+        if self.steps_allowed == 0:
+            raise self._used_up()
+        return self.plan
+
+    def spend(self, plan: Plan) -> None:
+        self.ledger = self.ledger.after(plan.sample_rate, plan.noise_multiplier)
+
+    def _final_epsilon(self, plan: Plan) -> float:
+        steps = (plan.last_step or 0) - self.steps
+        return self.ledger.after(plan.sample_rate, plan.noise_multiplier, steps).epsilon(self.settings.delta)
+
+    def _noise_for_target(self, dataset_size: int, size: float, last_step: int | None, steps_left: int | None) -> float:
+        target, before = self.settings.target_epsilon or 0.0, self.plan
+        if last_step is None:
+            raise PrivacyError(
+                f"target_epsilon={target:g} needs a set length of training. Give the Trainer max_epochs or max_steps, "
+                "or give total_steps or noise_multiplier."
+            )
+        finished = before is not None and self.steps >= (before.last_step or math.inf)
+        if last_step <= self.steps or self.epsilon >= target * (_NEARLY_ALL if finished else 1):
+            raise self._used_up()
+        if steps_left is not None and self.steps + steps_left > last_step:
+            raise PrivacyError(
+                f"This fit would run {steps_left} steps, but only {last_step - self.steps} of total_steps={last_step} "
+                f"are left for target_epsilon={target:g}. Shorten the fit or raise total_steps."
+            )
+
+        def spent(noise: float) -> float:
+            return self._final_epsilon(Plan(dataset_size, size, noise, last_step))
+
+        # Keeping the noise when nothing has changed is what lets a resumed run equal an unbroken one.
+        if (
+            before is not None
+            and before == Plan(dataset_size, size, before.noise_multiplier, last_step)
+            and target * _NEARLY_ALL <= spent(before.noise_multiplier) <= target
+        ):
+            return before.noise_multiplier
+        noise = _least_noise(spent, target)
+        if noise is None:
+            raise PrivacyError(
+                f"No noise multiplier up to {_MOST_NOISE:g} keeps {last_step - self.steps} more steps within "
+                f"target_epsilon={target:g} at delta={self.settings.delta:g}, with {self.epsilon:.4g} already spent. "
+                "Raise target_epsilon or delta."
+            )
+        return noise
+
+    def _used_up(self) -> PrivacyError:
+        return PrivacyError(
+            f"target_epsilon={self.settings.target_epsilon:g} is used up: {self.steps} steps have spent "
+            f"{self.epsilon:.4g}. To spread a target over several fits, give total_steps for all of them before the "
+            "first. To go on from here, resume a checkpoint with a larger target_epsilon."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"ledger": self.ledger.state_dict(), "plan": self.plan and asdict(self.plan)}
+
+    @classmethod
+    def from_state_dict(cls, settings: PrivacySettings, state: Any) -> "Budget":
+        budget = cls(settings)
+        budget.ledger = Ledger.from_state_dict(state["ledger"])
+        if (plan := state["plan"]) is not None:
+            budget.plan = Plan(
+                check_count("dataset_size", plan["dataset_size"]),
+                check_positive("expected_batch_size", plan["expected_batch_size"]),
+                check_non_negative("noise_multiplier", plan["noise_multiplier"]),
+                None if plan["last_step"] is None else check_count("last_step", plan["last_step"], least=0),
+            )
+        return budget
+
+    def spent_more_than(self, other: "Budget") -> bool:
+        if not (self.steps and other.steps) or self.ledger == other.ledger:
+            return self.steps > other.steps
+        return (self.epsilon, self.steps) > (other.epsilon, other.steps)
+
+
+def _least_noise(spent: Callable[[float], float], target: float) -> float | None:
+    """Nearly the least multiplier for which `spent` is within `target`. Only a value seen to be within is returned."""
+    from scipy.optimize import brentq
+
+    within = []
+
+    def excess(log_noise: float) -> float:
+        noise = math.exp(log_noise)
+        epsilon = spent(noise)
+        if epsilon <= target:
+            within.append(noise)
+        return math.log(min(max(epsilon / target, 1e-9), 1e9))
+
+    # Small multipliers are the slow ones to account, so approach them in short strides.
+    point, too_little = 0.0, excess(0.0) > 0
+    while True:
+        previous, point = point, point + (1.0 if too_little else -0.35)
+        if not LEAST_NOISE <= math.exp(point) <= _MOST_NOISE:
+            break
+        if (excess(point) > 0) != too_little:
+            brentq(excess, previous, point, xtol=1e-4)
+            break
+    return min(within, default=None)

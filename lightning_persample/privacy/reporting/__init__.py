@@ -1,0 +1,1 @@
+"""The guarantee in words."""
