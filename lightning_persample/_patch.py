@@ -6,7 +6,7 @@ from typing import Any
 
 
 @contextmanager
-def shadow(owner: object, **attributes: Any) -> Iterator[None]:
+def patch_attributes(owner: object, **attributes: Any) -> Iterator[None]:
     """Set instance attributes on ``owner``, and put back on exit whatever was there."""
     hidden = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
     vars(owner).update(attributes)

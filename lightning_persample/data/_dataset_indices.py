@@ -24,7 +24,7 @@ _PLAIN = "Pass one DataLoader(dataset, batch_size=...)"
 
 
 @dataclass(frozen=True)
-class Population:
+class DatasetIndices:
     """The dataset indices that Poisson sampling draws from."""
 
     indices: Sequence[int]
@@ -32,7 +32,7 @@ class Population:
     """Equal on two ranks if their indices lead, in the same order, to the same places in the underlying datasets."""
 
 
-def read_population(loader: Any, world_size: int) -> tuple[Population | None, list[str]]:
+def read_indices(loader: Any, world_size: int) -> tuple[DatasetIndices | None, list[str]]:
     """The loader's population, or the reasons why it has none."""
     if reason := why_closed(loader):
         return None, [f"Poisson sampling cannot replace this loader: {reason}. {_PLAIN}; ConcatDataset joins datasets."]
@@ -54,7 +54,7 @@ def read_population(loader: Any, world_size: int) -> tuple[Population | None, li
                     f"{counts.max()} times, and would get that many times the influence that is accounted. "
                     "List each item once, and weight the loss in place of oversampling."
                 ]
-    return Population(indices, digest.hexdigest()[:16]), []
+    return DatasetIndices(indices, digest.hexdigest()[:16]), []
 
 
 def _sampling_problems(loader: DataLoader, world_size: int) -> list[str]:

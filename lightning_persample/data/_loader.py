@@ -143,14 +143,14 @@ class _Assemble:
         packer.add(samples if self.keep_samples else [None] * len(samples))
         for n in sent:
             packer.add(collated(groups[n]))
-        return _Parcel(packer.pack(), indices, groups, sent, tag)
+        return _PackedBatch(packer.pack(), indices, groups, sent, tag)
 
     def _collate(self, samples: list[Any], positions: list[int]) -> Any:
         return collate(self.collate_fn, [samples[i] for i in positions])
 
 
 @dataclass
-class _Parcel:
+class _PackedBatch:
     """A logical batch on its way from a worker."""
 
     packed: Packed
@@ -200,7 +200,7 @@ def _start_worker(user_init: Callable[[int], None] | None, worker_id: int) -> No
 
 
 def _received(batch: Any) -> Any:
-    return batch.open() if isinstance(batch, _Parcel) else batch
+    return batch.open() if isinstance(batch, _PackedBatch) else batch
 
 
 def _same(batch: Any) -> Any:

@@ -10,7 +10,7 @@ from lightning_persample.data._micro_batches import NOT_COLLATED, collate
 from lightning_persample.data._samples import copied
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients.graph._classify import MEAN_LOSSES
-from lightning_persample.gradients.graph._forward import Survey
+from lightning_persample.gradients.graph._forward import ModelIndex
 from lightning_persample.gradients.graph._walk import kind, leaf_of, walk
 from lightning_persample.model._snapshot import untouched
 
@@ -50,7 +50,7 @@ def loss_alone(objective: Objective, sample: Any, counted: bool, batch: Any = NO
     except Exception as error:
         if not _runs_on_two(objective, sample):
             raise
-        norms = Survey.of(objective.model).batch_norms
+        norms = ModelIndex.of(objective.model).batch_norms
         fix = (
             f"BatchNorm in training mode ('{norms[0]}') needs more: use replace_batch_norm(model) or eval mode."
             if norms

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lightning_persample.gradients._memory import require_room
 from lightning_persample.gradients.forms._basic import Dense
-from lightning_persample.gradients.forms._micro_batch import Part
+from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
 from lightning_persample.gradients.forms._precision import full_precision, wide_dtype
 
 
@@ -18,7 +18,7 @@ class SampleGradients:
     `method` is `"graph"` or `"loop"`.
     """
 
-    def __init__(self, parts: list[Part], parameters: dict[str, nn.Parameter], method: str) -> None:
+    def __init__(self, parts: list[MicroBatchGradients], parameters: dict[str, nn.Parameter], method: str) -> None:
         self.method = method
         self._parts = parts
         self._parameters = parameters

@@ -16,16 +16,16 @@ from lightning_persample.gradients._loop import gradient_of, loss_alone, warn_of
 from lightning_persample.gradients._memory import require_room
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients._result import SampleGradients
-from lightning_persample.gradients.check._checker import Checker, variety_of, visible_taps
+from lightning_persample.gradients.check._checker import Checker, traits_of, visible_taps
 from lightning_persample.gradients.check._comparison import VISIBLE
 from lightning_persample.gradients.check._fixed_randomness import USUAL_LEVEL
 from lightning_persample.gradients.check._sample_choice import pick
-from lightning_persample.gradients.check._sandbox import trial
+from lightning_persample.gradients.check._sandbox import sandbox
 from lightning_persample.gradients.check._shared_draws import refuse_shared_draws
-from lightning_persample.gradients.forms._micro_batch import OnePart, Part
+from lightning_persample.gradients.forms._micro_batch import LoopGradient, MicroBatchGradients
 from lightning_persample.gradients.graph._backward import backward
-from lightning_persample.gradients.graph._classify import Reading
-from lightning_persample.gradients.graph._forward import Forward, Survey, run_forward
+from lightning_persample.gradients.graph._classify import ClassifiedGraph
+from lightning_persample.gradients.graph._forward import Forward, ModelIndex, run_forward
 from lightning_persample.model._snapshot import untouched
 
 METHODS = ("auto", "graph", "loop")
@@ -88,39 +88,39 @@ class Runner:
             why_loop = f"{self._fallback.cause}.\nTo restore the graph method: {self._fallback.remedy}"
         elif self.method == "loop":
             why_loop = 'method="loop" was asked for.' if self._looping else "no two samples have shared a micro-batch."
-        return explanation(self.objective.model, self._checker.evidence.handling, self.checks_passed, why_loop)
+        return explanation(self.objective.model, self._checker.coverage.handling, self.checks_passed, why_loop)
 
     def check(self, samples: Sequence[Any]) -> None:
         """Check on a few of these uncollated samples now."""
-        self._remark(Survey.of(self.objective.model), samples[0])
+        self._remark(ModelIndex.of(self.objective.model), samples[0])
         self._check(samples, _FIRST_SAMPLES)
 
     def gradients(self, micro_batches: Iterable[MicroBatch]) -> SampleGradients:
         """The gradients of all these samples, kept together."""
-        micro_batches, parts, parameters = list(micro_batches), list[Part](), self.objective.trainable()
+        micro_batches, parts, parameters = list(micro_batches), list[MicroBatchGradients](), self.objective.trainable()
         count, looped, room = sum(len(micro.samples) for micro in micro_batches), False, False
         for micro in micro_batches:
             for part in self.parts(micro):
-                if isinstance(part, OnePart):
+                if isinstance(part, LoopGradient):
                     looped |= len(micro.samples) > 1
                     if not room and (self._looping or len(micro_batches) == count):
                         require_room(parameters, count - len(parts) - 1, "Keeping the loop method's gradients")
                         room = True
                 parts.append(part)
-        looped |= all(isinstance(part, OnePart) for part in parts)
+        looped |= all(isinstance(part, LoopGradient) for part in parts)
         return SampleGradients(parts, self.objective.trainable(), "loop" if looped else "graph")
 
-    def parts(self, micro: MicroBatch) -> Iterator[Part]:
+    def parts(self, micro: MicroBatch) -> Iterator[MicroBatchGradients]:
         """One part on the graph method, and on the loop one a sample, made as it is asked for."""
-        survey = Survey.of(self.objective.model)
-        self._remark(survey, micro.samples[0])
+        index = ModelIndex.of(self.objective.model)
+        self._remark(index, micro.samples[0])
         counted = True
         if len(micro.samples) > 1 and not self._looping:
             self._calls += 1
             if self._calls > self._next_check:
                 self._check(micro.samples, _LATER_SAMPLES if self.checks_passed else _FIRST_SAMPLES)
         if len(micro.samples) > 1 and not self._looping:
-            if part := self._graph_part(micro, survey, counted=True):
+            if part := self._graph_part(micro, index, counted=True):
                 yield part
                 return
             counted = False
@@ -129,58 +129,58 @@ class Runner:
         for position, sample in zip(micro.positions, micro.samples, strict=True):
             batch = micro.batch if len(micro.samples) == 1 else NOT_COLLATED
             with nullcontext() if counted else untouched(self.objective.model, generators=False):
-                with survey.uncompiled():
+                with index.uncompiled():
                     loss = loss_alone(self.objective, sample, counted, batch)
                     parameters = parameters or self.objective.trainable()
-                    parts = [OnePart(position, parameters, gradient_of(loss, parameters))]
+                    parts = [LoopGradient(position, parameters, gradient_of(loss, parameters))]
                 del loss
             yield parts.pop()  # Holding no reference, so that the caller can free it before the next is made.
 
-    def _graph_part(self, micro: MicroBatch, survey: Survey, *, counted: bool) -> Part | None:
+    def _graph_part(self, micro: MicroBatch, index: ModelIndex, *, counted: bool) -> MicroBatchGradients | None:
         """The graph method's result, or `None` if the loop has to do this micro-batch again."""
-        objective, plan, evidence, samples = self.objective, self._checker.plan, self._checker.evidence, micro.samples
+        objective, plan, coverage, samples = self.objective, self._checker.plan, self._checker.coverage, micro.samples
         batch = micro.batch if counted and micro.batch is not NOT_COLLATED else collate(objective.collate_fn, samples)
-        variety = variety_of(samples, batch, stacked=stacks(objective.collate_fn))
-        forward = run_forward(objective, survey, batch, len(samples), counted)
+        traits = traits_of(samples, batch, stacked=stacks(objective.collate_fn))
+        forward = run_forward(objective, index, batch, len(samples), counted)
         if forward.loss is None:  # One sample may be the reason, and must not silence the others.
             return None
         reading = self._read(forward)
-        if reading is None and self._vouch(samples, lambda: self._read(forward) is not None):
+        if reading is None and self._verify(samples, lambda: self._read(forward) is not None):
             reading = self._read(forward)
         if reading is None:
             return None
 
-        shares = self._mixing == "share" and bool(survey.batch_norms)
-        summed, corrections = bool(evidence.summed), plan.corrections
+        shares = self._mixing == "share" and bool(index.batch_norms)
+        summed, corrections = bool(coverage.summed), plan.corrections
         try:
-            outcome = backward(reading, summed=summed, checked=evidence.checked(variety), shares=shares)
+            outcome = backward(reading, summed=summed, checked=coverage.checked(traits), shares=shares)
         except Unsupported as failure:
             self._fall_back(failure)
             return None
-        part = Part(micro.positions, forward.parameters, outcome.forms)
+        part = MicroBatchGradients(micro.positions, forward.parameters, outcome.forms)
         if not (part.measure(self._by_parameter) or shares) or outcome.mixed:
             return None
 
         # A tap that had no gradient, or too little to compare, is checked as soon as it has enough.
         due = visible_taps(reading, outcome.live, part, 5 * VISIBLE)
-        samplers = {tap.key for tap in outcome.live if tap.call} - evidence.samplers
+        samplers = {tap.key for tap in outcome.live if tap.call} - coverage.samplers
         if due or samplers:
-            if not self._vouch(samples, lambda: due <= evidence.checked(variety) and samplers <= evidence.samplers):
+            if not self._verify(samples, lambda: due <= coverage.checked(traits) and samplers <= coverage.samplers):
                 return None
-            if (summed, corrections) != (bool(evidence.summed), plan.corrections):
+            if (summed, corrections) != (bool(coverage.summed), plan.corrections):
                 with untouched(objective.model, generators=False):
-                    return self._graph_part(micro, survey, counted=False)
+                    return self._graph_part(micro, index, counted=False)
         return part
 
-    def _read(self, forward: Forward) -> Reading | None:
+    def _read(self, forward: Forward) -> ClassifiedGraph | None:
         """The graph, if everything in it has been through a check."""
         try:
             reading = self._checker.plan.read(forward)
         except (Unplanned, Unsupported):
             return None
-        return reading if reading.features <= self._checker.evidence.features else None
+        return reading if reading.features <= self._checker.coverage.features else None
 
-    def _vouch(self, samples: Sequence[Any], seen: Callable[[], bool]) -> bool:
+    def _verify(self, samples: Sequence[Any], seen: Callable[[], bool]) -> bool:
         """Check until something new has been seen, and say whether it was."""
         passed = self.checks_passed
         self._check(samples, _FIRST_SAMPLES, until=seen)
@@ -202,11 +202,11 @@ class Runner:
         try:
             self._checker.check(self.objective, few, everyone=samples, until=until or (lambda: True))
             if self._mixing == "raise":
-                features = self._checker.evidence.features
+                features = self._checker.coverage.features
                 refuse_shared_draws(self.objective, few, thorough=features != self._draws_seen)
                 self._draws_seen = set(features)
         except Unsupported as failure:
-            if not (self._mixing == "share" and Survey.of(self.objective.model).batch_norms):
+            if not (self._mixing == "share" and ModelIndex.of(self.objective.model).batch_norms):
                 with untouched(self.objective.model):  # An error of the model's own outranks any fall-back.
                     loss_alone(self.objective, copied(few[0]), counted=False)
             self._fall_back(failure)
@@ -231,15 +231,15 @@ class Runner:
             stacklevel=2,
         )
 
-    def _remark(self, survey: Survey, sample: Any) -> None:
+    def _remark(self, index: ModelIndex, sample: Any) -> None:
         """What is done once for a model, and what the user should know about it."""
-        shares = self._mixing == "share" and bool(survey.batch_norms)
-        if survey.lazy and self._is_new("lazy"):  # In a check, they would get constant draws for weights.
+        shares = self._mixing == "share" and bool(index.batch_norms)
+        if index.lazy and self._is_new("lazy"):  # In a check, they would get constant draws for weights.
             with untouched(self.objective.model), torch.enable_grad():
                 self.objective.evaluate(
                     collate(self.objective.collate_fn, [copied(sample)] * (1 + shares)), 1 + shares, False
                 )
-        if survey.compiled and self._is_new("compiled"):
+        if index.compiled and self._is_new("compiled"):
             warnings.warn(
                 "The model is under torch.compile, which hides its operations, so it runs uncompiled while "
                 "per-sample gradients are taken.",
@@ -247,12 +247,12 @@ class Runner:
             )
         if shares and self._is_new("shares"):
             warnings.warn(
-                f"BatchNorm in training mode ('{survey.batch_norms[0]}') couples the samples, so each gradient is "
+                f"BatchNorm in training mode ('{index.batch_norms[0]}') couples the samples, so each gradient is "
                 "that sample's share of the batch's gradient, not the gradient that it would have alone.",
                 stacklevel=2,
             )
         if not shares and self._is_new("class weights"):
-            with trial(self.objective, USUAL_LEVEL, None), survey.plain_operations():
+            with sandbox(self.objective, USUAL_LEVEL, None), index.plain_operations():
                 warn_of_class_weights(loss_alone(self.objective, copied(sample), counted=False))
 
     def _is_new(self, remark: str) -> bool:

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities.memory import recursive_detach
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
-from lightning_persample._patch import shadow
+from lightning_persample._patch import patch_attributes
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.data._micro_batches import NOT_COLLATED
 from lightning_persample.gradients._objective import Objective
@@ -45,7 +45,7 @@ class StepCalls:
             if self._transferred is not None and batch is self._transferred[0]:
                 (_, batch), self._transferred = self._transferred, None
             else:
-                with shadow(self, _own_transfer=True):
+                with patch_attributes(self, _own_transfer=True):
                     batch = _lightning.to_device(self._trainer, batch)
             index = [max(_lightning.batches_begun(self._trainer) - 1, 0)] if self._takes_index else []
             with self._trainer.precision_plugin.train_step_context():
@@ -90,7 +90,7 @@ class StepCalls:
             self._arrival = batch, _fingerprint(batch)
             return batch
 
-        return shadow(strategy, batch_to_device=batch_to_device)
+        return patch_attributes(strategy, batch_to_device=batch_to_device)
 
     def run(self, work: Callable[[], Any]) -> list[Any]:
         """Run ``work``, which makes this batch's calls, and log for them all.

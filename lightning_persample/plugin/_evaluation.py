@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torchmetrics import Metric
 
-from lightning_persample._patch import shadow
+from lightning_persample._patch import patch_attributes
 from lightning_persample.data._loader import OpenLoader
 from lightning_persample.data._micro_batches import NOT_COLLATED, collate
 from lightning_persample.data._ordered_splits import in_order
@@ -35,7 +35,7 @@ def ragged_evaluation(trainer: Trainer, stage: str, max_count: int | None) -> It
 
     intake = Intake(trainer, stage, hook, opened)
     step = partial(_step, trainer, intake, getattr(trainer.strategy, hook))
-    with intake.attached(), shadow(trainer.strategy, **{hook: step}):
+    with intake.attached(), patch_attributes(trainer.strategy, **{hook: step}):
         yield
 
 

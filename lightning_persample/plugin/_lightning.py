@@ -14,7 +14,7 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
 from torchmetrics import Metric
 
-from lightning_persample._patch import shadow
+from lightning_persample._patch import patch_attributes
 
 generator_states: Callable[[], dict[str, Any]] = _collect_rng_states
 set_generator_states: Callable[[dict[str, Any]], None] = _set_rng_states
@@ -56,7 +56,7 @@ def intercept_loaders(
     # An earlier hook may have made the loop load its data already.
     loop._combined_loader = None
     request = loop._data_source.dataloader
-    return shadow(loop._data_source, dataloader=lambda: replace(request))
+    return patch_attributes(loop._data_source, dataloader=lambda: replace(request))
 
 
 def passed_train_loader(trainer: Trainer) -> Any:
@@ -71,7 +71,7 @@ def injects_samplers(trainer: Trainer) -> bool:
 
 
 def without_injected_samplers(trainer: Trainer) -> AbstractContextManager[None]:
-    return shadow(trainer._accelerator_connector, use_distributed_sampler=False)
+    return patch_attributes(trainer._accelerator_connector, use_distributed_sampler=False)
 
 
 def batches_begun(trainer: Trainer) -> int:
@@ -113,7 +113,7 @@ def watch_training_logs(trainer: Trainer, seen: Callable[[str, str], None]) -> A
         seen(hook, name)
         store(hook, name, *args, **kwargs)
 
-    return shadow(results, log=log)
+    return patch_attributes(results, log=log)
 
 
 def forget_step_logs(trainer: Trainer) -> None:

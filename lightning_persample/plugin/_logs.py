@@ -13,7 +13,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_persample._patch import shadow
+from lightning_persample._patch import patch_attributes
 from lightning_persample.plugin import _lightning
 
 _OPTIONS = list(inspect.signature(LightningModule.log).parameters)[3:]
@@ -59,7 +59,7 @@ class LogBuffer:
 
     def recording(self, count: int) -> AbstractContextManager[None]:
         """Keep what the module logs as the values of ``count`` samples. With 0, drop it."""
-        return shadow(self._module, log=partial(self._record, self._module.log, count))
+        return patch_attributes(self._module, log=partial(self._record, self._module.log, count))
 
     def _record(self, log: Any, count: int, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         self.names.add(name)
@@ -127,7 +127,7 @@ def local_metrics(module: LightningModule) -> Iterator[None]:
     metrics = [child for child in module.modules() if isinstance(child, Metric)]
     with ExitStack() as stack:
         for metric in metrics:
-            stack.enter_context(shadow(metric, distributed_available_fn=_never))
+            stack.enter_context(patch_attributes(metric, distributed_available_fn=_never))
             # A rank that kept a local result would skip the sync at the end of the epoch.
             stack.callback(_lightning.forget_computed, metric)
         yield

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler, RandomSampler
 
-from lightning_persample._patch import shadow
+from lightning_persample._patch import patch_attributes
 from lightning_persample.data._loader import OpenLoader, SampledRequests
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.data._micro_batches import group
@@ -35,7 +35,7 @@ class MeanFit:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        step = shadow(self._trainer.strategy, training_step=self._training_step)
+        step = patch_attributes(self._trainer.strategy, training_step=self._training_step)
         with self.intake.attached(), self._calls.watching_arrivals(), step:
             yield
 

@@ -9,20 +9,20 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_persample.data._dataset_indices import Population
+from lightning_persample.data._dataset_indices import DatasetIndices
 from lightning_persample.data._loader import OpenLoader, Request
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.data._micro_batches import group
 from lightning_persample.plugin import _lightning
 from lightning_persample.privacy._dpsgd import DPSGD
 from lightning_persample.privacy._random import Randomness
-from lightning_persample.privacy._sampling import deal, poisson_draw, sample_rate
+from lightning_persample.privacy._sampling import poisson_draw, sample_rate, split_draw
 
 _CHECKED_ITEMS = 16
 
 
 @dataclass(frozen=True)
-class Share:
+class DrawPosition:
     """Where a batch stands in its draw. With ``accumulate_grad_batches``, several batches share one."""
 
     step: int
@@ -36,7 +36,7 @@ class PoissonLoader(OpenLoader):
     """
 
     def __init__(
-        self, loader: Any, population: Population, trainer: Trainer, dpsgd: DPSGD, micro_batch_size: int | None
+        self, loader: Any, population: DatasetIndices, trainer: Trainer, dpsgd: DPSGD, micro_batch_size: int | None
     ) -> None:
         self.batch_size: int = loader.batch_sampler.batch_size
         self.max_count = micro_batch_size or self.batch_size
@@ -88,7 +88,7 @@ class PoissonLoader(OpenLoader):
         return share // self.batch_size if batches.drop_last else math.ceil(share / self.batch_size)
 
     def scramble(self, purpose: str, step: int) -> None:
-        self._randomness.scramble_generators(purpose, step, self._trainer.strategy.root_device)
+        self._randomness.reseed_secretly(purpose, step, self._trainer.strategy.root_device)
 
     def _epoch(self) -> Iterator[Request]:
         trainer, indices = self._trainer, self.population.indices
@@ -103,14 +103,16 @@ class PoissonLoader(OpenLoader):
                 sample_rate=self.sample_rate,
                 world_size=trainer.world_size,
             )
-            for part, share in enumerate(deal(self._randomness, step, drawn, parts)):
+            for part, share in enumerate(split_draw(self._randomness, step, drawn, parts)):
                 scramble = partial(_scramble_for, self._randomness, position + part, step, device)
-                yield Request([int(indices[i]) for i in share], scramble, Share(step, part == 0, part == parts - 1))
+                yield Request(
+                    [int(indices[i]) for i in share], scramble, DrawPosition(step, part == 0, part == parts - 1)
+                )
             position, step = position + parts, step + 1
 
 
 def _scramble_for(randomness: Randomness, position: int, step: int, device: Any, phase: str) -> None:
-    randomness.scramble_generators(f"{phase}/{position}", step, device)
+    randomness.reseed_secretly(f"{phase}/{position}", step, device)
 
 
 class LoaderView:

@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerStatus
 
-from lightning_persample._patch import shadow
+from lightning_persample._patch import patch_attributes
 from lightning_persample.gradients._runner import check_method
 from lightning_persample.plugin import _lightning, _ranks
 from lightning_persample.plugin._evaluation import ragged_evaluation
@@ -165,7 +165,7 @@ class DifferentialPrivacy(Returning):
             attached.enter_context(fit.attached())
             self._fit = fit
             resume = partial(self._resume, trainer, strategy.load_model_state_dict)
-            attached.enter_context(shadow(strategy, load_model_state_dict=resume))
+            attached.enter_context(patch_attributes(strategy, load_model_state_dict=resume))
         attached.enter_context(ragged_evaluation(trainer, stage, strategy_size))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -12,8 +12,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parameter import is_lazy
 
-from lightning_persample._patch import shadow
-from lightning_persample.data._dataset_indices import read_population
+from lightning_persample._patch import patch_attributes
+from lightning_persample.data._dataset_indices import read_indices
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.gradients._errors import SamplesMixError
 from lightning_persample.gradients._runner import Runner
@@ -24,7 +24,7 @@ from lightning_persample.plugin._closure import step_without_loss
 from lightning_persample.plugin._feed import Feed
 from lightning_persample.plugin._first_check import first_check, refuse_unequal_items
 from lightning_persample.plugin._generators import UserGenerators
-from lightning_persample.plugin._poisson import LoaderView, PoissonLoader, Share
+from lightning_persample.plugin._poisson import DrawPosition, LoaderView, PoissonLoader
 from lightning_persample.plugin._progress import Progress
 from lightning_persample.privacy._dpsgd import DPSGD
 from lightning_persample.privacy._errors import PrivacyError, refuse
@@ -51,7 +51,7 @@ class PrivateFit:
         self._feed: Feed
         self._loader: PoissonLoader
         self._checked: PoissonLoader | None = None
-        self._taken: Share | None = None
+        self._taken: DrawPosition | None = None
         self._step: Step | None = None
         self._planned: Any = None
         self._epoch = -1
@@ -63,7 +63,7 @@ class PrivateFit:
         trainer, strategy = self.trainer, self.trainer.strategy
         if problems := _refusals.fatal_problems(trainer):
             if (loader := _lightning.passed_train_loader(trainer)) is not None:
-                problems += read_population(loader, trainer.world_size)[1]
+                problems += read_indices(loader, trainer.world_size)[1]
             refuse(problems + _refusals.loop_problems(trainer) + _refusals.set_up_problems(trainer))
         with ExitStack() as stack:
             stack.callback(self._generators.restore)
@@ -73,16 +73,18 @@ class PrivateFit:
             stack.enter_context(_lightning.watch_training_logs(trainer, self._refuse_if_monitored))
             stack.enter_context(self._calls.watching_arrivals(self._state_held))
             optimizer_step = partial(step_without_loss, strategy.optimizer_step)
-            stack.enter_context(shadow(strategy, training_step=self._training_step, optimizer_step=optimizer_step))
+            stack.enter_context(
+                patch_attributes(strategy, training_step=self._training_step, optimizer_step=optimizer_step)
+            )
             if isinstance(strategy, DDPStrategy):
-                stack.enter_context(shadow(strategy, configure_ddp=partial(_ranks.start_equal, trainer)))
+                stack.enter_context(patch_attributes(strategy, configure_ddp=partial(_ranks.start_equal, trainer)))
             yield
 
     def begin_training(self) -> None:
         self._monitors = _refusals.monitors(self.trainer)
         self._generators.put_aside()
         randomness = Randomness(self._dpsgd.settings.seed, self.trainer.global_rank)
-        randomness.scramble_generators("fit", self._dpsgd.budget.steps, self.trainer.strategy.root_device)
+        randomness.reseed_secretly("fit", self._dpsgd.budget.steps, self.trainer.strategy.root_device)
         if self._dpsgd.budget.noise_multiplier is None and not self.trainer.global_step:
             # For hooks that read it before the first batch. What goes wrong here is listed then, with the rest.
             with suppress(PrivacyError):
@@ -91,7 +93,7 @@ class PrivateFit:
 
     def _load(self, request: Callable[[], Any]) -> Feed:
         trainer, given = self.trainer, self._generators.call(request)
-        population, problems = read_population(given, trainer.world_size)
+        population, problems = read_indices(given, trainer.world_size)
         if problems := problems + _refusals.loop_problems(trainer):
             problems += _refusals.set_up_problems(trainer)
         facts = {}

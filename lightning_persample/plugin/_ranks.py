@@ -15,7 +15,7 @@ from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from lightning_persample._patch import shadow
+from lightning_persample._patch import patch_attributes
 from lightning_persample.gradients._errors import SamplesMixError
 from lightning_persample.plugin import _lightning
 from lightning_persample.plugin._logs import local_metrics
@@ -59,7 +59,9 @@ def without_collectives(trainer: Trainer, error: type[Exception]) -> Iterator[No
     with ExitStack() as stack:
         if trainer.world_size > 1:
             stack.enter_context(local_metrics(trainer.lightning_module))
-            stack.enter_context(shadow(trainer.strategy, **{name: partial(refuse, name) for name in _COLLECTIVES}))
+            stack.enter_context(
+                patch_attributes(trainer.strategy, **{name: partial(refuse, name) for name in _COLLECTIVES})
+            )
         yield
 
 

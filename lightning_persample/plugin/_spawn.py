@@ -40,7 +40,9 @@ class Returning(Callback):
 def return_to_parent(trainer: Trainer, callback: Returning, collect: Callable[[], Any]) -> None:
     """After this run, call ``_receive(collect())`` on the parent's callback. Does nothing without a waiting parent."""
     if (address := _original(trainer, callback)) is not None:
-        _lightning.add_to_worker_results(trainer.strategy, f"callback {address}", lambda: _Letter(address, collect()))
+        _lightning.add_to_worker_results(
+            trainer.strategy, f"callback {address}", lambda: _ChildResult(address, collect())
+        )
 
 
 def leave_note(trainer: Trainer, callback: Returning, collect: Callable[[], Any]) -> None:
@@ -71,7 +73,7 @@ def _note(callback: Returning, process: int | None, address: int) -> Path:
     return Path(tempfile.gettempdir(), f"lightning-persample-{callback._token}-{process}-{address}.json")
 
 
-class _Letter:
+class _ChildResult:
     """Delivers itself when it is unpickled. A stock launcher in the parent runs no other code of ours."""
 
     def __init__(self, address: int, sent: Any) -> None:

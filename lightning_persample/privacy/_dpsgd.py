@@ -79,7 +79,7 @@ class DPSGD:
         if fit.sums is None or not fit.sums.fits(trainable):
             fit.sums = None  # frees the old buffer first
             fit.sums = SumBuffer(trainable, self._noisy.center)
-        fit.ranks.randomness.scramble_generators("model", self.budget.steps, fit.sums.flats[0].device)
+        fit.ranks.randomness.reseed_secretly("model", self.budget.steps, fit.sums.flats[0].device)
         fit.guard.begin_step()
         return Step(self.budget, self.bound, fit.sums, fit.runner, fit.guard, fit.ranks, self._after)
 

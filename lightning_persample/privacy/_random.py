@@ -49,7 +49,7 @@ class Randomness:
             return Stream(os.urandom(_KEY_BYTES))
         return Stream(hashlib.sha256(f"{self.seed}/{self.rank}/{step}/{purpose}".encode()).digest()[:_KEY_BYTES])
 
-    def scramble_generators(self, purpose: str, step: int, device: torch.device | None = None) -> None:
+    def reseed_secretly(self, purpose: str, step: int, device: torch.device | None = None) -> None:
         """Set the whole state of the torch, NumPy and `random` generators, and of `device`'s.
 
         With a known state, one added sample would shift the other samples' dropout masks and augmentations in a known

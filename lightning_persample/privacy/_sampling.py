@@ -32,7 +32,7 @@ def poisson_draw(
     return (np.concatenate(drawn) * world_size + randomness.rank).tolist()
 
 
-def deal(randomness: Randomness, step: int, drawn: list[int], parts: int) -> list[list[int]]:
+def split_draw(randomness: Randomness, step: int, drawn: list[int], parts: int) -> list[list[int]]:
     """Spread a draw over `parts` batches, each item by itself.
 
     Even shares would let one added item move others into another batch, whose loss may be another.

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_persample.gradients._runner import Runner
-from lightning_persample.gradients.forms._micro_batch import Part
+from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
 from lightning_persample.privacy._buffer import SumBuffer
 from lightning_persample.privacy._clipping import clipping_weights
 from lightning_persample.privacy._errors import PrivacyError
@@ -67,7 +67,7 @@ class Step:
         sums.exact_counts.zero_()
         self._open = True
 
-    def add(self, parts: Iterable[Part]) -> None:
+    def add(self, parts: Iterable[MicroBatchGradients]) -> None:
         """Clip and add the samples of `parts`, a lazy iterator whose forward passes run under the state guard."""
         self._close()
         norms = []
@@ -82,7 +82,7 @@ class Step:
         self._open = True
 
     @torch.no_grad()
-    def _add(self, part: Part) -> None:
+    def _add(self, part: MicroBatchGradients) -> None:
         self._guard.verify_trainable(part.names, self.sums.parameters)
         weights = clipping_weights(part.squared_norms, self._settings.clipping, self._bound)
         part.add_to(self.sums.totals, weights / self.plan.expected_batch_size)

@@ -131,7 +131,7 @@ def test_a_seeded_stream_depends_on_seed_rank_purpose_and_step():
 
 
 def test_no_seed_that_can_be_read_back_gives_the_scrambled_generator():
-    Randomness(None, 0).scramble_generators("model", 0)
+    Randomness(None, 0).reseed_secretly("model", 0)
     values = torch.rand(5000)
     torch.manual_seed(torch.initial_seed())
     assert_independent([values, torch.rand(5000)])

@@ -13,24 +13,26 @@ from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients.check._comparison import VISIBLE, Run, first_mismatch
 from lightning_persample.gradients.check._diagnosis import explained
 from lightning_persample.gradients.check._fixed_randomness import EXTREME_LEVELS, OTHER_LEVELS, USUAL_LEVEL
-from lightning_persample.gradients.check._sandbox import Trial, trial
-from lightning_persample.gradients.forms._micro_batch import Part
+from lightning_persample.gradients.check._sandbox import Sandbox, sandbox
+from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
 from lightning_persample.gradients.graph._backward import backward
-from lightning_persample.gradients.graph._classify import Plan, Reading, Site
+from lightning_persample.gradients.graph._classify import ClassifiedGraph, GraphPlan, ParameterUse
 from lightning_persample.gradients.graph._probe import learn
 
-Variety = frozenset[Hashable]
+BatchTraits = frozenset[Hashable]
 
 _MOST_PROBES = 6
 
 
-def variety_of(samples: Sequence[Any], batch: Any, *, stacked: bool) -> Variety:
+def traits_of(samples: Sequence[Any], batch: Any, *, stacked: bool) -> BatchTraits:
     """The ways in which a micro-batch's samples differ. A check vouches only for those that it saw."""
     uneven = {"masks": has_uneven_masks(batch), "sizes": not stacked and len(set(map(extents, samples))) > 1}
     return frozenset({way for way, found in uneven.items() if found} | differing_leaves(samples))
 
 
-def visible_taps(reading: Reading, taps: list[Site], part: Part, share: float) -> set[int]:
+def visible_taps(
+    reading: ClassifiedGraph, taps: list[ParameterUse], part: MicroBatchGradients, share: float
+) -> set[int]:
     """The keys of those taps that reach a parameter with more than this share of some sample's gradient."""
     if not taps:
         return set()
@@ -41,25 +43,25 @@ def visible_taps(reading: Reading, taps: list[Site], part: Part, share: float) -
 
 
 @dataclass
-class Evidence:
+class Coverage:
     """What good checks have shown so far."""
 
     features: set[Hashable] = field(default_factory=set)
-    taps: dict[Variety, set[int]] = field(default_factory=dict)
+    taps: dict[BatchTraits, set[int]] = field(default_factory=dict)
     samplers: set[int] = field(default_factory=set)  # Taps that were compared while their gradient was not zero.
     summed: bool | None = None  # Whether a scalar loss is a sum and not a mean.
     handling: dict[str, tuple[str, str]] = field(default_factory=dict)  # For explain().
 
-    def checked(self, variety: Variety) -> set[int]:
-        return {key for seen, keys in self.taps.items() if variety <= seen for key in keys}
+    def checked(self, traits: BatchTraits) -> set[int]:
+        return {key for seen, keys in self.taps.items() if traits <= seen for key in keys}
 
 
 class Checker:
     """Builds up a plan, and the evidence that it is right."""
 
     def __init__(self, by_parameter: bool, shares: bool) -> None:
-        self.plan = Plan()
-        self.evidence = Evidence()
+        self.plan = GraphPlan()
+        self.coverage = Coverage()
         self.passed = 0
         self._by_parameter = by_parameter
         self._shares = shares
@@ -111,16 +113,16 @@ class Checker:
 
     def _compare(self, objective: Objective, samples: Sequence[Any], level: float, dtype: torch.dtype) -> bool:
         try:
-            with trial(objective, level, dtype) as wide:
+            with sandbox(objective, level, dtype) as wide:
                 run = self._agreeing_run(wide, samples)
             if run is None:
                 return wide.still.coins
             samples = [samples[position] for position in run.part.positions]
-            with trial(objective, level, None) as native:
+            with sandbox(objective, level, None) as native:
                 if wide.was_widened:
                     # Other kernels, and so other nodes, may run in the precision of training.
-                    run = self._run(native, samples, bool(self.evidence.summed)) or run
-                variety = variety_of(samples, collate(objective.collate_fn, list(map(copied, samples))), stacked=False)
+                    run = self._run(native, samples, bool(self.coverage.summed)) or run
+                traits = traits_of(samples, collate(objective.collate_fn, list(map(copied, samples))), stacked=False)
         except (Unsupported, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -128,41 +130,41 @@ class Checker:
                 f"the graph method's check failed with {type(error).__name__}: {error}",
                 "Make the step give the same result when it is run again, on any few samples.",
             ) from error
-        self._record(run, variety)
+        self._record(run, traits)
         return wide.still.coins
 
-    def _record(self, run: Run, variety: Variety) -> None:
-        evidence, live = self.evidence, run.outcome.live
-        evidence.features |= run.reading.features
-        evidence.taps.setdefault(variety, set()).update(visible_taps(run.reading, live, run.part, VISIBLE))
-        evidence.samplers.update(tap.key for tap in live)
-        evidence.handling |= run.outcome.handling()
+    def _record(self, run: Run, traits: BatchTraits) -> None:
+        coverage, live = self.coverage, run.outcome.live
+        coverage.features |= run.reading.features
+        coverage.taps.setdefault(traits, set()).update(visible_taps(run.reading, live, run.part, VISIBLE))
+        coverage.samplers.update(tap.key for tap in live)
+        coverage.handling |= run.outcome.handling()
         self.passed += 1
 
-    def _agreeing_run(self, trial: Trial, samples: Sequence[Any]) -> Run | None:
+    def _agreeing_run(self, sandbox: Sandbox, samples: Sequence[Any]) -> Run | None:
         """The graph method's result, once it has matched; `None` if these samples can show nothing."""
-        shares = self._shares and bool(trial.survey.batch_norms)
-        known = self.evidence.summed
+        shares = self._shares and bool(sandbox.index.batch_norms)
+        known = self.coverage.summed
         if known is None and shares:
-            single, double = (trial.forward([*samples] * copies).loss for copies in (1, 2))
+            single, double = (sandbox.forward([*samples] * copies).loss for copies in (1, 2))
             known = single is not None and double is not None and bool(double.sum() / single.sum() > 1.5)
         positions = list(range(len(samples)))
         mismatches = []
         for summed in (False, True) if known is None else (known,):
-            run = self._run(trial, [samples[i] for i in positions], summed)
+            run = self._run(sandbox, [samples[i] for i in positions], summed)
             if run is not None and not run.finite:
                 # One bad sample can spoil the rest, so compare without those that are bad on their own.
                 positions = [
-                    i for i in positions if all(g.isfinite().all() for g in trial.gradient([samples[i]]).values())
+                    i for i in positions if all(g.isfinite().all() for g in sandbox.gradient([samples[i]]).values())
                 ]
-                run = self._run(trial, [samples[i] for i in positions], summed) if len(positions) > 1 else None
+                run = self._run(sandbox, [samples[i] for i in positions], summed) if len(positions) > 1 else None
             if run is None:
                 return None
             run.part.positions = positions
-            mismatch = first_mismatch(trial, run, samples, shares, summed)
+            mismatch = first_mismatch(sandbox, run, samples, shares, summed)
             if mismatch is None:
                 if not run.reading.loss.ndim and bool(run.part.squared_norms.any()):
-                    self.evidence.summed = summed
+                    self.coverage.summed = summed
                 return run
             mismatches.append(mismatch)
             if run.reading.loss.ndim:
@@ -170,14 +172,14 @@ class Checker:
             del run
         raise min(mismatches, key=lambda mismatch: mismatch[0])[1]
 
-    def _run(self, trial: Trial, samples: Sequence[Any], summed: bool) -> Run | None:
+    def _run(self, sandbox: Sandbox, samples: Sequence[Any], summed: bool) -> Run | None:
         """The graph method on these samples, probing with more of them while the plan falls short."""
-        shares = self._shares and bool(trial.survey.batch_norms)
+        shares = self._shares and bool(sandbox.index.batch_norms)
         pairs = [(samples[i - 1], samples[i]) for i in range(len(samples))]
         pairs = ([pair for pair in pairs if differing_leaves(pair)] or pairs[:1])[:_MOST_PROBES][::-1]
         while True:
             if self.plan.keys:
-                forward = trial.forward(samples)
+                forward = sandbox.forward(samples)
                 if forward.loss is None:
                     return None
                 try:
@@ -192,7 +194,7 @@ class Checker:
                     outcome = backward(reading, summed=summed, shares=shares)
                     guessed = any(layout and not layout.settled for tap in outcome.live for layout in tap.layouts)
                     if not (guessed and pairs):
-                        part = Part(list(range(len(samples))), forward.parameters, outcome.forms)
+                        part = MicroBatchGradients(list(range(len(samples))), forward.parameters, outcome.forms)
                         return Run(reading, outcome, part, part.measure(self._by_parameter) and not outcome.mixed)
                     del reading, outcome
                 del forward
@@ -200,7 +202,7 @@ class Checker:
                 return None
             a, b = pairs.pop()
             traced = self.plan.traced
-            learn(self.plan, trial.forward([a, b]), trial.forward([a, b, b]))
+            learn(self.plan, sandbox.forward([a, b]), sandbox.forward([a, b, b]))
             if self.plan.traced and not traced:  # Each sample may take other routes.
                 for one, other in *pairs, (a, b):
-                    learn(self.plan, trial.forward([one, other]), trial.forward([one, other, other]))
+                    learn(self.plan, sandbox.forward([one, other]), sandbox.forward([one, other, other]))

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from lightning_persample.gradients._errors import Mismatch
-from lightning_persample.gradients.check._sandbox import Trial
-from lightning_persample.gradients.forms._micro_batch import OnePart, Part
+from lightning_persample.gradients.check._sandbox import Sandbox
+from lightning_persample.gradients.forms._micro_batch import LoopGradient, MicroBatchGradients
 from lightning_persample.gradients.forms._precision import squared_norms
 from lightning_persample.gradients.graph._backward import Outcome
-from lightning_persample.gradients.graph._classify import Reading
+from lightning_persample.gradients.graph._classify import ClassifiedGraph
 
 TOLERANCE = 1e-4  # Relative to each parameter's gradient.
 _ROUNDING = 2e-6  # Relative to the sample's whole gradient: some parameters' gradients are zero but for rounding.
@@ -23,34 +23,34 @@ VISIBLE = 10 * _ROUNDING  # A gradient below this share of the whole could be wr
 class Run:
     """The graph method's result on some samples."""
 
-    reading: Reading
+    reading: ClassifiedGraph
     outcome: Outcome
-    part: Part
+    part: MicroBatchGradients
     finite: bool
 
 
 def _references(
-    trial: Trial, run: Run, samples: Sequence[Any], shares: bool, summed: bool
+    sandbox: Sandbox, run: Run, samples: Sequence[Any], shares: bool, summed: bool
 ) -> Iterator[tuple[slice, float, dict[str, Tensor]]]:
     """Ordinary gradients, each with the rows of the run, and their weight, that should add up to it."""
     positions = run.part.positions
     if shares:
         weight = 1.0 if summed or run.reading.loss.ndim else 1 / len(positions)
-        yield slice(None), weight, trial.gradient([samples[i] for i in positions])
+        yield slice(None), weight, sandbox.gradient([samples[i] for i in positions])
     else:
         for row, position in enumerate(positions):
-            yield slice(row, row + 1), 1.0, trial.gradient([samples[position]])
+            yield slice(row, row + 1), 1.0, sandbox.gradient([samples[position]])
 
 
 def first_mismatch(
-    trial: Trial, run: Run, samples: Sequence[Any], shares: bool, summed: bool
+    sandbox: Sandbox, run: Run, samples: Sequence[Any], shares: bool, summed: bool
 ) -> tuple[int, Mismatch] | None:
     """How many parameters differ, and the worst. It tests what training uses: the norms and the weighted sums."""
     part, parameters = run.part, run.reading.forward.parameters
     if run.outcome.mixed:
         return 0, Mismatch("some rows of the graph belong to several samples", "Keep the samples apart.")
-    for rows, weight, gradients in _references(trial, run, samples, shares, summed):
-        expected = OnePart(0, parameters, gradients).squared_norms[0].sqrt()
+    for rows, weight, gradients in _references(sandbox, run, samples, shares, summed):
+        expected = LoopGradient(0, parameters, gradients).squared_norms[0].sqrt()
         if not bool(expected.isfinite().all()):
             continue
         errors = []

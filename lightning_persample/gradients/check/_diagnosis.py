@@ -12,7 +12,7 @@ from lightning_persample.gradients._errors import Mismatch, Mixing, Unheld, Unsu
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients.check._comparison import TOLERANCE
 from lightning_persample.gradients.check._fixed_randomness import EXTREME_LEVELS
-from lightning_persample.gradients.check._sandbox import Trial, trial
+from lightning_persample.gradients.check._sandbox import Sandbox, sandbox
 
 
 def explained(objective: Objective, samples: Sequence[Any], level: float, failure: Unsupported) -> Unsupported:
@@ -21,7 +21,7 @@ def explained(objective: Objective, samples: Sequence[Any], level: float, failur
     for each in dict.fromkeys((level, *EXTREME_LEVELS)):
         for dtype, tolerance in (torch.float64, TOLERANCE), (torch.float32, 100 * TOLERANCE):
             # Not every operation runs in float64, and the loop will show an error of the model's own.
-            with suppress(Exception), trial(objective, each, dtype) as current:
+            with suppress(Exception), sandbox(objective, each, dtype) as current:
                 found.append(_diagnose(current, samples, failure, tolerance))
                 break
         if not found or isinstance(found[-1], Mixing) or not current.still.coins:
@@ -29,19 +29,19 @@ def explained(objective: Objective, samples: Sequence[Any], level: float, failur
     return next((cause for cause in found if isinstance(cause, Mixing)), found[0] if found else failure)
 
 
-def _diagnose(trial: Trial, samples: Sequence[Any], failure: Unsupported, tolerance: float) -> Unsupported:
+def _diagnose(sandbox: Sandbox, samples: Sequence[Any], failure: Unsupported, tolerance: float) -> Unsupported:
     """The best explanation of a failure, from ordinary gradients alone."""
-    whole = trial.sketch(samples)
+    whole = sandbox.sketch(samples)
 
     def negligible(difference: Tensor) -> bool:
         return not bool(difference.norm() > tolerance * whole.norm())
 
-    if not negligible(whole - trial.sketch(samples)):
+    if not negligible(whole - sandbox.sketch(samples)):
         return Unsupported(
             "the same batch gives different gradients each time, so the graph method cannot be checked",
             "Draw random numbers from torch, or from the global generators of NumPy or random.",
         )
-    own = torch.stack([trial.sketch([sample]) for sample in samples], 1)
+    own = torch.stack([sandbox.sketch([sample]) for sample in samples], 1)
     if not bool(own.isfinite().all() & whole.isfinite().all()) or any(
         negligible(whole - plain) for plain in (own.sum(1), own.mean(1))
     ):
@@ -50,7 +50,7 @@ def _diagnose(trial: Trial, samples: Sequence[Any], failure: Unsupported, tolera
     if negligible(whole - own @ weights):
         if not isinstance(failure, Mismatch):
             return failure
-        if trial.still.exhausted:
+        if sandbox.still.exhausted:
             return _unheld()
         return Unsupported(
             "the loss is not the mean or the sum of the samples' own losses, as when it divides by the batch's "
@@ -58,9 +58,9 @@ def _diagnose(trial: Trial, samples: Sequence[Any], failure: Unsupported, tolera
             "Return one loss a sample, of shape [B].",
         )
     ragged = len(set(map(extents, samples))) > 1
-    interaction = _interaction(trial, samples, whole)
+    interaction = _interaction(sandbox, samples, whole)
     if not (ragged if interaction is None else negligible(interaction)):
-        norms = trial.survey.batch_norms
+        norms = sandbox.index.batch_norms
         return Mixing(
             "the samples of a batch affect each other, "
             + (
@@ -70,7 +70,7 @@ def _diagnose(trial: Trial, samples: Sequence[Any], failure: Unsupported, tolera
             ),
             "Use replace_batch_norm(model)." if norms else "Compute each sample's loss from that sample alone.",
         )
-    if trial.still.exhausted:
+    if sandbox.still.exhausted:
         return _unheld()
     if ragged:
         return Unsupported(
@@ -89,7 +89,7 @@ def _unheld() -> Unheld:
     )
 
 
-def _interaction(trial: Trial, samples: Sequence[Any], whole: Tensor) -> Tensor | None:
+def _interaction(sandbox: Sandbox, samples: Sequence[Any], whole: Tensor) -> Tensor | None:
     """How much the effect of changing half of the samples depends on the other half, if that can be told.
 
     Variants keep shapes and masks, so padding and counts of tokens drop out, and only mixed content is left.
@@ -98,7 +98,7 @@ def _interaction(trial: Trial, samples: Sequence[Any], whole: Tensor) -> Tensor 
     changed = [variant(sample) for sample in samples]
     try:
         first, second, both = (
-            trial.sketch(batch)
+            sandbox.sketch(batch)
             for batch in ([*changed[:half], *samples[half:]], [*samples[:half], *changed[half:]], changed)
         )
     except (RuntimeError, ValueError, IndexError):  # A variant is not valid for every model.

@@ -107,7 +107,7 @@ class _EvenRandom(random.Random):
         return n - 2 if level > OTHER_LEVELS[-1] and n > 2 else int(level * n)
 
 
-class Still(TorchDispatchMode):
+class FixedRandomness(TorchDispatchMode):
     """Holds the draws of torch, NumPy and `random` at one level, and undoes in-place changes to parameters.
 
     It overwrites the global generators, so use it inside a snapshot. `coins` tells whether a draw was seen that

@@ -12,20 +12,22 @@ from lightning_persample.data._micro_batches import collate
 from lightning_persample.data._samples import copied
 from lightning_persample.gradients._loop import gradient_of
 from lightning_persample.gradients._objective import Objective
-from lightning_persample.gradients.check._fixed_randomness import Still
+from lightning_persample.gradients.check._fixed_randomness import FixedRandomness
 from lightning_persample.gradients.forms._precision import Widened, widened_parameters, without_tf32
-from lightning_persample.gradients.graph._forward import Forward, Survey, run_forward
+from lightning_persample.gradients.graph._forward import Forward, ModelIndex, run_forward
 from lightning_persample.model._snapshot import Snapshot, untouched
 
 _SKETCH = 1021  # A prime, so that it does not line up with any layer's width.
 
 
-class Trial:
+class Sandbox:
     """Passes that all start from the same state, with random operations held at one level."""
 
-    def __init__(self, objective: Objective, snapshot: Snapshot, still: Still, widened: Widened | None) -> None:
+    def __init__(
+        self, objective: Objective, snapshot: Snapshot, still: FixedRandomness, widened: Widened | None
+    ) -> None:
         self.objective = objective
-        self.survey = Survey.of(objective.model)
+        self.index = ModelIndex.of(objective.model)
         self.still = still
         self._snapshot = snapshot
         self._widened = widened
@@ -41,12 +43,12 @@ class Trial:
         torch.clear_autocast_cache()
         with self.still.python_and_numpy(len(samples)):
             batch = collate(self.objective.collate_fn, [copied(sample) for sample in samples])
-            return run_forward(self.objective, self.survey, batch, len(samples), counted=False)
+            return run_forward(self.objective, self.index, batch, len(samples), counted=False)
 
     def gradient(self, samples: Sequence[Any]) -> dict[str, Tensor]:
         """The ordinary gradient of these samples as one batch."""
         forward = self.forward(samples)
-        with self.survey.plain_operations():
+        with self.index.plain_operations():
             return gradient_of(forward.loss, forward.parameters)
 
     def sketch(self, samples: Sequence[Any]) -> Tensor:
@@ -60,7 +62,7 @@ class Trial:
 
 
 @contextmanager
-def trial(objective: Objective, level: float, dtype: torch.dtype | None) -> Iterator[Trial]:
+def sandbox(objective: Objective, level: float, dtype: torch.dtype | None) -> Iterator[Sandbox]:
     """Run everything in at least `dtype`, or with `None` in the precision of training."""
     with ExitStack() as stack:
         snapshot = stack.enter_context(untouched(objective.model))
@@ -68,7 +70,7 @@ def trial(objective: Objective, level: float, dtype: torch.dtype | None) -> Iter
         if dtype is not None:
             stack.enter_context(without_tf32(next(iter(objective.trainable().values())).device))
             stack.enter_context(widened_parameters(objective.model, dtype))
-        still = Still(objective.model, level)
+        still = FixedRandomness(objective.model, level)
         stack.callback(still.undo_changes)
         widened = None if dtype is None else stack.enter_context(Widened(dtype))
-        yield Trial(objective, snapshot, stack.enter_context(still), widened)
+        yield Sandbox(objective, snapshot, stack.enter_context(still), widened)

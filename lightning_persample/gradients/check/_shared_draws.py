@@ -13,7 +13,7 @@ from lightning_persample.gradients._errors import Unsupported
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients.check._comparison import TOLERANCE
 from lightning_persample.gradients.check._fixed_randomness import OTHER_LEVELS, USUAL_LEVEL
-from lightning_persample.gradients.check._sandbox import trial
+from lightning_persample.gradients.check._sandbox import sandbox
 
 _RARE_LEVELS = (2e-5, 1 - 2e-5)  # As near to the ends as Python's and NumPy's draws can be held.
 
@@ -28,7 +28,7 @@ def refuse_shared_draws(objective: Objective, samples: Sequence[Any], *, thoroug
 
 def _shares_draws(objective: Objective, samples: Sequence[Any], levels: Sequence[float]) -> bool:
     """Whether two samples draw less than twice what one does, in a way that reaches the gradient."""
-    with trial(objective, USUAL_LEVEL, torch.float32) as current:
+    with sandbox(objective, USUAL_LEVEL, torch.float32) as current:
         counts = []
         for copies in 1, 2:
             current.forward([samples[0]] * copies)
@@ -41,7 +41,7 @@ def _shares_draws(objective: Objective, samples: Sequence[Any], levels: Sequence
         return bool(shared)
 
     def sketch(level: float) -> torch.Tensor:
-        with trial(objective, level, torch.float32) as current:
+        with sandbox(objective, level, torch.float32) as current:
             # Each alone, so that one sample that is not finite cannot hide the others.
             return torch.stack([current.sketch([sample]) for sample in samples[:2]]).nan_to_num(0, 0, 0)
 

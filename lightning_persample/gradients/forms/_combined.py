@@ -11,7 +11,7 @@ from lightning_persample.gradients.forms._basic import Common, Dense, Factored, 
 from lightning_persample.gradients.forms._precision import wide
 
 
-class Window(NamedTuple):
+class ParameterView(NamedTuple):
     """A view of a contiguous parameter in which no element appears twice: a transpose, slice or reshape."""
 
     shape: tuple[int, ...]
@@ -19,7 +19,7 @@ class Window(NamedTuple):
     offset: int
 
     @classmethod
-    def of(cls, view: Tensor) -> "Window":
+    def of(cls, view: Tensor) -> "ParameterView":
         strides = tuple(0 if length == 1 else stride for length, stride in zip(view.shape, view.stride(), strict=True))
         return cls(tuple(view.shape), strides, int(view.storage_offset()))
 
@@ -34,12 +34,12 @@ class Window(NamedTuple):
     def squeezed(self) -> tuple[tuple[tuple[int, int], ...], int]:
         return tuple(axis for axis in zip(self.shape, self.strides, strict=True) if axis[0] != 1), self.offset
 
-    def ends_before(self, other: "Window") -> bool:
+    def ends_before(self, other: "ParameterView") -> bool:
         reach = sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
         return self.offset + reach < other.offset
 
 
-Use = tuple[Window, Form]
+Use = tuple[ParameterView, Form]
 
 
 @dataclass
@@ -74,7 +74,7 @@ class Combined(Form):
 
     def compact(self) -> Form:
         """With the uses of each window joined, and streamed if a cross term has no formula."""
-        alike: dict[tuple[Window, type], list[Form]] = {}
+        alike: dict[tuple[ParameterView, type], list[Form]] = {}
         for window, form in self.uses:
             alike.setdefault((window, Rows if isinstance(form, Rows) else type(form)), []).append(form)
         joined = Combined([(key[0], form) for key, forms in alike.items() for form in _joined(forms)], self.shape)
@@ -147,7 +147,7 @@ def _joined(forms: list[Form]) -> list[Form]:
     return forms
 
 
-def _apart(one: Window, other: Window) -> bool:
+def _apart(one: ParameterView, other: ParameterView) -> bool:
     return one.ends_before(other) or other.ends_before(one)
 
 

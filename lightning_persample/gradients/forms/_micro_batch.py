@@ -23,7 +23,7 @@ class _Stack:
     values: Tensor
 
 
-class Part:
+class MicroBatchGradients:
     """`squared_norms` is `[B, len(names)]`. A parameter with no form has a gradient of zero."""
 
     def __init__(self, positions: list[int], parameters: dict[str, nn.Parameter], forms: dict[str, Form]) -> None:
@@ -91,7 +91,7 @@ class Part:
         return [(i, name) for i, name in enumerate(self.names) if name in self.forms and i not in stacked]
 
 
-class OnePart(Part):
+class LoopGradient(MicroBatchGradients):
     """One sample's ordinary gradient. With a weight of zero it adds nothing, even if it is not finite."""
 
     def __init__(self, position: int, parameters: dict[str, nn.Parameter], gradients: dict[str, Tensor]) -> None:

@@ -11,13 +11,13 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lightning_persample.gradients.forms._basic import Dense, Form
 from lightning_persample.gradients.forms._precision import full_precision
-from lightning_persample.gradients.graph._classify import Reading, Site
+from lightning_persample.gradients.graph._classify import ClassifiedGraph, ParameterUse
 from lightning_persample.gradients.graph._grad_samplers import Call
 from lightning_persample.gradients.graph._layout import Axis, Scattered
-from lightning_persample.gradients.graph._loss_terms import Tracer, own_means, scaled
+from lightning_persample.gradients.graph._loss_terms import OwnerFinder, own_means, scaled
 from lightning_persample.gradients.graph._parameter_uses import Slots, by_general_path, by_rules, input_gradients
 from lightning_persample.gradients.graph._saved_values import SavedValues
-from lightning_persample.gradients.graph._to_parameters import Collector
+from lightning_persample.gradients.graph._to_parameters import ToParameters
 from lightning_persample.gradients.graph._walk import Edge
 
 Grads = Sequence[Tensor | None]
@@ -29,7 +29,7 @@ class Outcome:
 
     forms: dict[str, Form]
     notes: dict[str, dict[str, None]]
-    live: list[Site]  # The unchecked taps whose gradient was not zero.
+    live: list[ParameterUse]  # The unchecked taps whose gradient was not zero.
     mixed: bool  # Whether some row proved to belong to no one sample.
 
     def handling(self) -> dict[str, tuple[str, str]]:
@@ -37,7 +37,7 @@ class Outcome:
         return {name: (form.label, "; ".join(self.notes[name])) for name, form in self.forms.items()}
 
 
-def backward(reading: Reading, *, summed: bool, checked: Container[int] = (), shares: bool = False) -> Outcome:
+def backward(reading: ClassifiedGraph, *, summed: bool, checked: Container[int] = (), shares: bool = False) -> Outcome:
     """Each sample's gradient, for a scalar loss that is the sum or the mean of the samples' own.
 
     With `shares`, the samples' gradients add up to the batch's, whatever its terms are divided by.
@@ -46,16 +46,16 @@ def backward(reading: Reading, *, summed: bool, checked: Container[int] = (), sh
 
 
 class _Pass:
-    def __init__(self, reading: Reading, scale: int, checked: Container[int]) -> None:
+    def __init__(self, reading: ClassifiedGraph, scale: int, checked: Container[int]) -> None:
         self.reading = reading
         self.scale = scale
         self.checked = checked
-        self.collector = Collector(reading)
+        self.collector = ToParameters(reading)
         self.saved = SavedValues(reading.taps)
-        self.tracer = Tracer(reading)
-        self.nonzero: list[tuple[Site, Tensor]] = []
+        self.tracer = OwnerFinder(reading)
+        self.nonzero: list[tuple[ParameterUse, Tensor]] = []
         self.claims: list[tuple[Call, set[str]]] = []
-        self.later: list[tuple[Site, Slots, Grads, list[Axis | None]]] = []
+        self.later: list[tuple[ParameterUse, Slots, Grads, list[Axis | None]]] = []
 
     def run(self, shares: bool) -> Outcome:
         reading, loss = self.reading, self.reading.loss
@@ -63,7 +63,7 @@ class _Pass:
         traced = any(layout and layout.scattered for tap in reading.taps for layout in tap.layouts)
         # The general path calls a node again once backward is over, so that node's saved tensors must last.
         keep = not all(all(tap.rules.values()) for tap in reading.taps if tap.node not in reading.frontier)
-        with reading.forward.survey.plain_operations(), scaled([] if shares else own_means(reading)):
+        with reading.forward.index.plain_operations(), scaled([] if shares else own_means(reading)):
             for factor, scalings in self.tracer.passes() if traced else ():
                 with scaled(scalings):
                     self._visit_taps(seed * factor, self.tracer.note, keep=True)
@@ -84,13 +84,13 @@ class _Pass:
         ones = torch.ones_like(self.reading.loss)
         self.collector.add_common(root, ones)
         if (key := self.reading.shared[root[0]]) not in self.checked:
-            self.nonzero.append((Site(key, root[0], (root,), ((0, root),)), ones.any()))
+            self.nonzero.append((ParameterUse(key, root[0], (root,), ((0, root),)), ones.any()))
 
-    def _visit_taps(self, seed: Tensor, visit: Callable[[Site, Grads], None], *, keep: bool) -> None:
+    def _visit_taps(self, seed: Tensor, visit: Callable[[ParameterUse, Grads], None], *, keep: bool) -> None:
         """Run backward as far as the frontier, and visit each tap as its gradient becomes known."""
         reading = self.reading
 
-        def hook(tap: Site, grads: Grads) -> None:
+        def hook(tap: ParameterUse, grads: Grads) -> None:
             visit(tap, [grads[output] for _, output in tap.edges])
 
         last = [tap for tap in reading.taps if tap.node in reading.frontier]
@@ -107,7 +107,7 @@ class _Pass:
         for tap in last:
             visit(tap, [grads[edge] for edge in tap.edges])
 
-    def _take(self, tap: Site, grads: Grads) -> None:
+    def _take(self, tap: ParameterUse, grads: Grads) -> None:
         defined = [grad for grad in grads if grad is not None]
         if not defined:
             return
@@ -126,7 +126,7 @@ class _Pass:
             if left:
                 self.later.append((tap, left, grads, axes))
 
-    def _axis(self, tap: Site, output: int, grad: Tensor | None) -> Axis | None:
+    def _axis(self, tap: ParameterUse, output: int, grad: Tensor | None) -> Axis | None:
         layout, count = tap.layouts[output], self.reading.forward.count
         if layout is None or grad is None:
             return None
@@ -145,13 +145,13 @@ class _Pass:
     def _claimed(self, sequence_number: int) -> set[str]:
         return {name for call, names in self.claims if sequence_number in call.nodes for name in names}
 
-    def _unclaimed(self, tap: Site) -> Slots:
+    def _unclaimed(self, tap: ParameterUse) -> Slots:
         claimed = self._claimed(tap.node._sequence_nr()) if self.claims else None
         if not claimed:
             return tap.shared
         return [(slot, edge) for slot, edge in tap.shared if not self.reading.reached(edge[0]).keys() <= claimed]
 
-    def _take_by_hand(self, tap: Site, slots: Slots, grads: Grads, axes: list[Axis | None]) -> None:
+    def _take_by_hand(self, tap: ParameterUse, slots: Slots, grads: Grads, axes: list[Axis | None]) -> None:
         if any(axes):
             for each in by_general_path(tap, slots, grads, axes):
                 self.collector.add(*each)

@@ -28,7 +28,7 @@ _MANY_USES = 4  # An unrolled loop of any further length is nothing new.
 
 
 @dataclass(eq=False)
-class Site:
+class ParameterUse:
     """A place in the graph whose gradient is needed, sample by sample."""
 
     key: int
@@ -46,7 +46,7 @@ class Site:
 
 
 @dataclass
-class Reading:
+class ClassifiedGraph:
     """A graph, sorted out."""
 
     forward: Forward
@@ -57,8 +57,8 @@ class Reading:
     shared_shapes: set[tuple[int, bool]] = field(default_factory=set)
     batched: set[Node] = field(default_factory=set)
     frontier: set[Node] = field(default_factory=set)  # Batched nodes with no batched input.
-    taps: list[Site] = field(default_factory=list)  # The calls of modules with grad samplers come first.
-    terms: list[Site] = field(default_factory=list)  # Where the loss reduces a batched tensor to a scalar.
+    taps: list[ParameterUse] = field(default_factory=list)  # The calls of modules with grad samplers come first.
+    terms: list[ParameterUse] = field(default_factory=list)  # Where the loss reduces a batched tensor to a scalar.
     features: set[Hashable] = field(default_factory=set)
 
     def reached(self, node: Node) -> dict[str, Node]:
@@ -70,14 +70,14 @@ class Reading:
             stack += children
         return {self.names[node]: node for node in seen if node in self.names}
 
-    def parameters_of(self, tap: Site) -> set[str]:
+    def parameters_of(self, tap: ParameterUse) -> set[str]:
         if tap.call is None:
             return {name for _, (node, _) in tap.shared for name in self.reached(node)}
         own = set(tap.call.module.parameters())
         return {name for name, parameter in self.forward.parameters.items() if parameter in own}
 
 
-class Plan:
+class GraphPlan:
     """What probes have shown about a model's graphs."""
 
     def __init__(self) -> None:
@@ -90,7 +90,7 @@ class Plan:
         self.traced = False  # Whether some rows are in no fixed order.
         self.corrections = 0  # How often a guessed layout proved wrong.
 
-    def read(self, forward: Forward) -> Reading:
+    def read(self, forward: Forward) -> ClassifiedGraph:
         """Sort out a graph by what is known. Raises `Unplanned` if that is not enough."""
         uses: Counter[int] = Counter()
 
@@ -114,7 +114,7 @@ class Plan:
             reading.features.add((key, min(len(sites), _MANY_USES)))
         return reading
 
-    def fitting(self, key: int, sites: list[Site], count: int) -> tuple[Layouts, ...] | None:
+    def fitting(self, key: int, sites: list[ParameterUse], count: int) -> tuple[Layouts, ...] | None:
         """The known layouts, if any, that can hold for all these uses of a key."""
         for known in self.layouts.get(key, ()):
             if len(known) in (1, len(sites)) and all(
@@ -125,10 +125,10 @@ class Plan:
                 return known
         return None
 
-    def classify(self, forward: Forward, grows: Callable[[int, Node], bool], *, all_terms: bool) -> Reading:
+    def classify(self, forward: Forward, grows: Callable[[int, Node], bool], *, all_terms: bool) -> ClassifiedGraph:
         """Sort out a graph, asking `grows` about each node whose inputs are all shared."""
         assert forward.loss is not None
-        reading = Reading(forward, forward.loss, walk(forward.loss), features=set(forward.features))
+        reading = ClassifiedGraph(forward, forward.loss, walk(forward.loss), features=set(forward.features))
         names = {id(parameter): name for name, parameter in forward.parameters.items()}
         shared, batched, means = reading.shared, reading.batched, []
         for node, edges in reading.graph.items():
@@ -162,9 +162,11 @@ class Plan:
                 outputs = node._input_metadata
                 key = self._key(("tap", name, inputs, len(outputs), len(outputs[0].shape)))
                 slots = tuple([(slot, edge) for slot, edge in enumerate(edges) if inputs[slot] >= 0])
-                reading.taps.append(Site(key, node, tuple([(node, k) for k in range(len(outputs))]), slots))
+                reading.taps.append(ParameterUse(key, node, tuple([(node, k) for k in range(len(outputs))]), slots))
         reading.taps[:0] = [
-            Site(self._key(("call", call.path, len(shape_at(call.output)))), call.output[0], (call.output,), call=call)
+            ParameterUse(
+                self._key(("call", call.path, len(shape_at(call.output)))), call.output[0], (call.output,), call=call
+            )
             for call in forward.calls
             if call.output[0] in batched
         ]
@@ -172,21 +174,21 @@ class Plan:
             for slot, edge in enumerate(reading.graph[node]):
                 if edge[0] in batched and shape_at(edge) and not shape_at((node, 0)):
                     key = self._key(("term", kind(node), slot, len(shape_at(edge))))
-                    reading.terms.append(Site(key, node, (edge,), slot=slot))
+                    reading.terms.append(ParameterUse(key, node, (edge,), slot=slot))
         return reading
 
     def _key(self, structure: Hashable) -> int:
         return self.keys.setdefault(structure, len(self.keys))
 
 
-def by_key(sites: list[Site]) -> dict[int, list[Site]]:
-    groups: dict[int, list[Site]] = {}
+def by_key(sites: list[ParameterUse]) -> dict[int, list[ParameterUse]]:
+    groups: dict[int, list[ParameterUse]] = {}
     for site in sites:
         groups.setdefault(site.key, []).append(site)
     return groups
 
 
-def _scalar_nodes(reading: Reading) -> list[Node]:
+def _scalar_nodes(reading: ClassifiedGraph) -> list[Node]:
     """The batched nodes between the loss and its terms."""
     found, stack = {}, [get_gradient_edge(reading.loss).node]
     while stack:

@@ -20,7 +20,7 @@ from lightning_persample.gradients.graph._grad_samplers import SAMPLERS, Call
 
 
 @dataclass
-class Survey:
+class ModelIndex:
     """What one look at a model's modules finds."""
 
     recurrent: list[nn.Module] = field(default_factory=list)
@@ -31,19 +31,19 @@ class Survey:
     lazy: bool = False
 
     @classmethod
-    def of(cls, model: nn.Module) -> "Survey":
-        survey = cls(compiled=bool(vars(model).get("_compiler_ctx")))
+    def of(cls, model: nn.Module) -> "ModelIndex":
+        index = cls(compiled=bool(vars(model).get("_compiler_ctx")))
         for path, module in model.named_modules():
-            survey.modes.append(module.training)
-            survey.compiled |= "_orig_mod" in module._modules or module._compiled_call_impl is not None
-            survey.lazy |= isinstance(module, LazyModuleMixin)
+            index.modes.append(module.training)
+            index.compiled |= "_orig_mod" in module._modules or module._compiled_call_impl is not None
+            index.lazy |= isinstance(module, LazyModuleMixin)
             if isinstance(module, nn.RNNBase):
-                survey.recurrent.append(module)
+                index.recurrent.append(module)
             elif isinstance(module, _BatchNorm) and (module.training or module.running_mean is None):
-                survey.batch_norms.append(path)
+                index.batch_norms.append(path)
             if type(module) in SAMPLERS:
-                survey.sampled[path] = module
-        return survey
+                index.sampled[path] = module
+        return index
 
     def uncompiled(self) -> AbstractContextManager[Any]:
         return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
@@ -74,7 +74,7 @@ class Forward:
     loss: Tensor | None
     count: int
     parameters: dict[str, nn.Parameter]
-    survey: Survey
+    index: ModelIndex
     calls: list[Call]
     features: set[Hashable]  # What tells this kind of pass from others, apart from its graph.
 
@@ -115,7 +115,7 @@ class _Preparation(TorchFunctionMode):
 
 
 @contextmanager
-def _recording(survey: Survey, calls: list[Call]) -> Iterator[None]:
+def _recording(index: ModelIndex, calls: list[Call]) -> Iterator[None]:
     starts: list[int] = []
 
     def after(path: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
@@ -130,7 +130,7 @@ def _recording(survey: Survey, calls: list[Call]) -> Iterator[None]:
         return output
 
     with ExitStack() as stack:
-        for path, module in survey.sampled.items():
+        for path, module in index.sampled.items():
             stack.enter_context(
                 module.register_forward_pre_hook(lambda *_: starts.append(torch.autograd._get_sequence_nr()))
             )
@@ -138,10 +138,10 @@ def _recording(survey: Survey, calls: list[Call]) -> Iterator[None]:
         yield
 
 
-def run_forward(objective: Objective, survey: Survey, batch: Any, count: int, counted: bool) -> Forward:
+def run_forward(objective: Objective, index: ModelIndex, batch: Any, count: int, counted: bool) -> Forward:
     calls: list[Call] = []
     preparation = _Preparation()
-    with torch.enable_grad(), survey.plain_operations(), _recording(survey, calls), preparation.until_the_model():
+    with torch.enable_grad(), index.plain_operations(), _recording(index, calls), preparation.until_the_model():
         loss = objective.evaluate(batch, count, counted)
-    features = {*preparation.names, ("modes", tuple(survey.modes)), ("loss", None if loss is None else loss.ndim)}
-    return Forward(loss, count, objective.trainable(), survey, calls, features)
+    features = {*preparation.names, ("modes", tuple(index.modes)), ("loss", None if loss is None else loss.ndim)}
+    return Forward(loss, count, objective.trainable(), index, calls, features)

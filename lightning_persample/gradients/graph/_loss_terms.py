@@ -9,24 +9,24 @@ import torch
 from torch import Tensor
 
 from lightning_persample.gradients.forms._precision import wide, wide_dtype
-from lightning_persample.gradients.graph._classify import MEAN_LOSSES, Reading, Site
+from lightning_persample.gradients.graph._classify import MEAN_LOSSES, ClassifiedGraph, ParameterUse
 from lightning_persample.gradients.graph._layout import Axis, scaled_rows
 from lightning_persample.gradients.graph._walk import kind, shape_at, signed
 
 _DIGITS = 32  # Samples that one tracing pass tells apart, by scales of 2**-16 to 2**15.
 _NEGLIGIBLE = 1e-25  # A row this small could underflow when scaled.
 
-Scaling = tuple[Site, Axis, Tensor]
+Scaling = tuple[ParameterUse, Axis, Tensor]
 
 
-def _regular_terms(reading: Reading) -> Iterator[tuple[Site, Axis]]:
+def _regular_terms(reading: ClassifiedGraph) -> Iterator[tuple[ParameterUse, Axis]]:
     for term in reading.terms:
         (layout,) = term.layouts
         if layout and not layout.scattered and (axis := layout.fit(shape_at(term.edges[0]), reading.forward.count)):
             yield term, axis
 
 
-def own_means(reading: Reading) -> list[Scaling]:
+def own_means(reading: ClassifiedGraph) -> list[Scaling]:
     """Mean cross-entropy divides by the whole batch's count of targets. These factors make it each sample's own."""
     scalings = []
     for term, axis in _regular_terms(reading):
@@ -47,7 +47,7 @@ def own_means(reading: Reading) -> list[Scaling]:
 def scaled(scalings: Sequence[Scaling]) -> Iterator[None]:
     """Multiply each sample's rows of these terms' gradients by its factor."""
 
-    def hook(term: Site, axis: Axis, factors: Tensor, grads: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
+    def hook(term: ParameterUse, axis: Axis, factors: Tensor, grads: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
         return tuple(
             scaled_rows(grad, axis, factors) if slot == term.slot and grad is not None else grad
             for slot, grad in enumerate(grads)
@@ -59,16 +59,16 @@ def scaled(scalings: Sequence[Scaling]) -> Iterator[None]:
         yield
 
 
-class Tracer:
+class OwnerFinder:
     """Finds the owner of each row where rows are routed, packed or selected.
 
     A further backward pass scales each sample's loss by its own power of two. That is exact in floating point, so
     a row's gradient grows by just its owner's scale, and a row that grows by anything else is mixed.
     """
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: ClassifiedGraph) -> None:
         self._reading = reading
-        self._sizes: dict[tuple[Site, int], list[Tensor]] = {}
+        self._sizes: dict[tuple[ParameterUse, int], list[Tensor]] = {}
         self.mixed = torch.zeros((), dtype=torch.bool, device=reading.loss.device)
 
     def passes(self) -> Iterator[tuple[Tensor | float, list[Scaling]]]:
@@ -83,12 +83,12 @@ class Tracer:
                 yield 1.0, [(term, axis, scales) for term, axis in _regular_terms(self._reading)]
             place *= _DIGITS
 
-    def note(self, tap: Site, grads: Sequence[Tensor | None]) -> None:
+    def note(self, tap: ParameterUse, grads: Sequence[Tensor | None]) -> None:
         for output, (layout, grad) in enumerate(zip(tap.layouts, grads, strict=True)):
             if layout and layout.scattered and grad is not None:
                 self._sizes.setdefault((tap, output), []).append(_row_sizes(grad, layout.dim))
 
-    def owners(self, tap: Site, output: int, grad: Tensor, dim: int) -> Tensor:
+    def owners(self, tap: ParameterUse, output: int, grad: Tensor, dim: int) -> Tensor:
         """`[rows]`, from the unscaled gradient. A row whose gradient is zero has no owner."""
         plain, count = _row_sizes(grad, dim), self._reading.forward.count
         unowned = plain < _NEGLIGIBLE

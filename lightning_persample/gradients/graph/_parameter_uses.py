@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_persample.gradients._errors import Unsupported
 from lightning_persample.gradients.forms._basic import Dense, Form
 from lightning_persample.gradients.forms._precision import wide
-from lightning_persample.gradients.graph._classify import Site
+from lightning_persample.gradients.graph._classify import ParameterUse
 from lightning_persample.gradients.graph._layout import Axis, scaled_rows
 from lightning_persample.gradients.graph._rules import Use
 from lightning_persample.gradients.graph._saved_values import SavedValues
@@ -21,7 +21,7 @@ Found = tuple[Edge, Form, str]  # A shared input, its form, and how that was obt
 
 
 def by_rules(
-    tap: Site, slots: Slots, grads: Sequence[Tensor | None], axes: Sequence[Axis | None], saved: SavedValues
+    tap: ParameterUse, slots: Slots, grads: Sequence[Tensor | None], axes: Sequence[Axis | None], saved: SavedValues
 ) -> tuple[list[Found], Slots]:
     """The forms that rules give, and the inputs that no rule covers."""
     found, left = [], []
@@ -63,7 +63,7 @@ def _as_dense(gradient: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def by_general_path(
-    tap: Site, slots: Slots, grads: Sequence[Tensor | None], axes: Sequence[Axis | None]
+    tap: ParameterUse, slots: Slots, grads: Sequence[Tensor | None], axes: Sequence[Axis | None]
 ) -> list[Found]:
     """Exact for any node: call it once a sample, with the other samples' rows zeroed."""
     if any(axis is None and grad is not None for grad, axis in zip(grads, axes, strict=True)):
@@ -86,7 +86,7 @@ def by_general_path(
 
 
 def tap_forms(
-    tap: Site, grads: Sequence[Tensor | None], axes: Sequence[Axis | None], saved: SavedValues
+    tap: ParameterUse, grads: Sequence[Tensor | None], axes: Sequence[Axis | None], saved: SavedValues
 ) -> list[Found]:
     """All of a tap's forms, outside a backward pass."""
     found, left = by_rules(tap, tap.shared, grads, axes, saved)

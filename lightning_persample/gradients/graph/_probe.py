@@ -10,7 +10,7 @@ from torch.autograd.graph import GradientEdge
 
 from lightning_persample.gradients._errors import Unsupported
 from lightning_persample.gradients.forms._precision import wide
-from lightning_persample.gradients.graph._classify import Layouts, Plan, Reading, Site, by_key
+from lightning_persample.gradients.graph._classify import ClassifiedGraph, GraphPlan, Layouts, ParameterUse, by_key
 from lightning_persample.gradients.graph._forward import Forward
 from lightning_persample.gradients.graph._layout import Axis, Layout
 from lightning_persample.gradients.graph._parameter_uses import tap_forms
@@ -23,7 +23,7 @@ _ROUNDING = 1e-10
 _ALIKE = 1e-3  # A squared relative distance, loose enough for bfloat16.
 
 
-def learn(plan: Plan, pair: Forward, triple: Forward) -> None:
+def learn(plan: GraphPlan, pair: Forward, triple: Forward) -> None:
     """Add to the plan what the forward passes over `[a, b]` and `[a, b, b]` show."""
     if pair.loss is None or triple.loss is None:
         return
@@ -67,7 +67,7 @@ def _collapsed(each: list[_T]) -> tuple[_T, ...]:
 
 def _growth(pair: Forward, triple: Forward) -> dict[Node, bool]:
     """Whether each node that has a twin in the other graph differs from it in shape."""
-    scratch = Plan()
+    scratch = GraphPlan()
     groups: list[dict[int, list[Node]]] = [{}, {}]
     for forward, nodes in zip((pair, triple), groups, strict=True):
         for node, key in scratch.classify(forward, lambda key, node: False, all_terms=False).shared.items():
@@ -80,12 +80,12 @@ def _growth(pair: Forward, triple: Forward) -> dict[Node, bool]:
     return growth
 
 
-def _layouts(small: Reading, large: Reading) -> dict[int, list[Layouts]]:
+def _layouts(small: ClassifiedGraph, large: ClassifiedGraph) -> dict[int, list[Layouts]]:
     sites = large.taps + large.terms
     edges = list(dict.fromkeys(edge for site in sites for edge in site.edges))
     if not edges:
         return {}
-    with large.forward.survey.plain_operations():
+    with large.forward.index.plain_operations():
         found = torch.autograd.grad(
             large.loss,
             [GradientEdge(*edge) for edge in edges],
@@ -109,7 +109,9 @@ def _layouts(small: Reading, large: Reading) -> dict[int, list[Layouts]]:
     return layouts
 
 
-def _site_layouts(site: Site, twin: Site, grads: list[Tensor | None], reading: Reading) -> Layouts:
+def _site_layouts(
+    site: ParameterUse, twin: ParameterUse, grads: list[Tensor | None], reading: ClassifiedGraph
+) -> Layouts:
     def norms(layout: Layout, axis: Axis) -> Tensor:
         if not site.shared or len(site.edges) > 1:
             return torch.ones(3)
@@ -179,14 +181,14 @@ def _order_of_rows(
     return replace(best, settled=all(ranks[best]))
 
 
-def _as_traced(site: Site, layouts: Layouts) -> Layouts:
+def _as_traced(site: ParameterUse, layouts: Layouts) -> Layouts:
     """Where some rows are routed, others can look regular by chance, so trust only the axis."""
     if site.call is None and len(layouts) == 1 and shape_at(site.edges[0]):
         return (Layout(layouts[0].dim if layouts[0] else 0, None, None),)
     return layouts
 
 
-def _remember(plan: Plan, key: int, sites: list[Site], each: list[Layouts]) -> None:
+def _remember(plan: GraphPlan, key: int, sites: list[ParameterUse], each: list[Layouts]) -> None:
     def settled(layouts: Layouts) -> bool:
         return all(layout is None or layout.settled for layout in layouts)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from lightning_persample.gradients.graph._classify import Site
+from lightning_persample.gradients.graph._classify import ParameterUse
 from lightning_persample.gradients.graph._walk import Node
 
 _TENSOR_NAMES: dict[type, list[str]] = {}
@@ -31,7 +31,7 @@ class SavedValues:
     only once a pass. So what all its taps saved is read together, in a small pass of its own.
     """
 
-    def __init__(self, taps: list[Site]) -> None:
+    def __init__(self, taps: list[ParameterUse]) -> None:
         self._taps = taps
         self._blocks: dict[Any, list[tuple[Node, str]]] | None = None
         self._read: dict[Node, dict[str, Any]] = {}

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
 from lightning_persample.gradients.forms._basic import Common, Dense, Factored, Form, Rows
-from lightning_persample.gradients.forms._combined import Combined, Streamed, Use, Window
+from lightning_persample.gradients.forms._combined import Combined, ParameterView, Streamed, Use
 from lightning_persample.gradients.forms._precision import wide, wide_dtype
-from lightning_persample.gradients.graph._classify import Reading
+from lightning_persample.gradients.graph._classify import ClassifiedGraph
 from lightning_persample.gradients.graph._walk import Edge, Node, kind, shape_at, signed
 
 View = Callable[[Tensor, Node, int], Tensor]
@@ -97,10 +97,10 @@ class Derived(Form):
         return result
 
 
-class Collector:
+class ToParameters:
     """Gathers the forms of one backward pass by parameter, each in its smallest form as it arrives."""
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: ClassifiedGraph) -> None:
         self.reading = reading
         self.notes: dict[str, dict[str, None]] = {}  # For each parameter, how its uses were handled.
         self._uses: dict[str, list[Use]] = {}
@@ -113,7 +113,7 @@ class Collector:
         if view is not None and base[0] in self.reading.names:
             self._place(self.reading.names[base[0]], view, form, how)
         elif view is not None and kind(base[0]) == "EmbeddingBackward0" and not base[0]._saved_scale_grad_by_freq:
-            self._look_up(base, Combined([(Window.of(view), form)], shape_at(base)).dense(), how)
+            self._look_up(base, Combined([(ParameterView.of(view), form)], shape_at(base)).dense(), how)
         else:
             self._computed.append((edge, form.compact(), how))
 
@@ -170,7 +170,7 @@ class Collector:
         whole = self.reading.forward.parameters[name].shape
         if isinstance(form, Dense) and form.shape != whole and view.numel() == whole.numel() and view.is_contiguous():
             view, form = view.view(whole), Dense(form.values.reshape(len(form), *whole))
-        window = Window.of(view)
+        window = ParameterView.of(view)
         for i, (other, earlier) in enumerate(uses if isinstance(form, Dense) else ()):
             if other == window and isinstance(earlier, Dense):
                 uses[i] = window, Dense(earlier.dense() + form.dense())
@@ -194,7 +194,11 @@ class Collector:
 
 def _single(uses: list[Use], parameter: nn.Parameter) -> Form:
     window, form = uses[0]
-    if len(uses) == 1 and form.shape == parameter.shape and window == Window.of(torch.empty(form.shape, device="meta")):
+    if (
+        len(uses) == 1
+        and form.shape == parameter.shape
+        and window == ParameterView.of(torch.empty(form.shape, device="meta"))
+    ):
         return form
     combined = Combined(uses, tuple(parameter.shape))
     return combined if len(uses) == 1 else combined.compact()

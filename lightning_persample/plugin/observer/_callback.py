@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from lightning_persample._patch import shadow
+from lightning_persample._patch import patch_attributes
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.gradients._result import SampleGradients
 from lightning_persample.gradients._runner import check_method
@@ -103,7 +103,7 @@ class PerSampleGradients(Returning):
                 self._observe(trainer, extra_pass, waiting.pop(), batch)
             return training_step(batch, *args, **kwargs)
 
-        self._batch.enter_context(shadow(trainer.strategy, training_step=observed_step))
+        self._batch.enter_context(patch_attributes(trainer.strategy, training_step=observed_step))
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         self._backwards += 1
@@ -176,7 +176,7 @@ class PerSampleGradients(Returning):
         self._statistics.add(self.latest, logical.indices, sized_len(trainer.train_dataloader.dataset) or 0)  # type: ignore[union-attr]
         if self.grad_sample:
             for name, gradients in self.latest.materialize().items():
-                self._batch.enter_context(shadow(parameters[name], grad_sample=gradients))
+                self._batch.enter_context(patch_attributes(parameters[name], grad_sample=gradients))
 
     def _close(self) -> None:
         self._batch.close()

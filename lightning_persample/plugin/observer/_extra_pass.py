@@ -10,7 +10,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_persample._patch import shadow
+from lightning_persample._patch import patch_attributes
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.data._micro_batches import MicroBatch, collate
 from lightning_persample.data._samples import copied, leaves
@@ -47,7 +47,7 @@ class ExtraPass:
             plugin = self._trainer.precision_plugin
             if getattr(plugin, "scaler", None) is not None:
                 # Our loss is not scaled, so small gradients would vanish in float16.
-                stack.enter_context(shadow(plugin, train_step_context=nullcontext))
+                stack.enter_context(patch_attributes(plugin, train_step_context=nullcontext))
             if not any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves(batch)):
                 # Collating and transferring again draw other augmentations, so the real batch stands in for the result.
                 micros[0].batch = collate(self._tap.objective.collate_fn, micros[0].samples)

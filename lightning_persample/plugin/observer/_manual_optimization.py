@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from lightning_persample._patch import shadow
+from lightning_persample._patch import patch_attributes
 
 
 class _Backward(BaseException):
@@ -29,12 +29,12 @@ def first_backward_loss(module: LightningModule, run_step: Callable[[], object])
     wrappers = module.optimizers()
     optimizers = [*(wrappers if isinstance(wrappers, list) else [wrappers]), *module.trainer.optimizers]
     with ExitStack() as stack:
-        stack.enter_context(shadow(module, manual_backward=_stop, zero_grad=_nothing))
-        stack.enter_context(shadow(torch.autograd, backward=_stop))  # for a plain loss.backward()
+        stack.enter_context(patch_attributes(module, manual_backward=_stop, zero_grad=_nothing))
+        stack.enter_context(patch_attributes(torch.autograd, backward=_stop))  # for a plain loss.backward()
         for optimizer in optimizers:
-            stack.enter_context(shadow(optimizer, step=_only_closure, zero_grad=_nothing))
+            stack.enter_context(patch_attributes(optimizer, step=_only_closure, zero_grad=_nothing))
         for config in module.trainer.lr_scheduler_configs:
-            stack.enter_context(shadow(config.scheduler, step=_nothing))
+            stack.enter_context(patch_attributes(config.scheduler, step=_nothing))
         try:
             run_step()
         except _Backward as backward:

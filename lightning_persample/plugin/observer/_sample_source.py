@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_persample._patch import shadow
+from lightning_persample._patch import patch_attributes
 from lightning_persample.data._loader import OpenLoader
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.data._ordered_splits import whole
@@ -68,7 +68,7 @@ class SampleTap:
             if self._trainer.world_size > 1:
                 stack.enter_context(local_metrics(self._trainer.lightning_module))
                 alone = {"all_gather": _gathered, "reduce": _same, "broadcast": _same, "barrier": _same}
-                stack.enter_context(shadow(self._trainer.strategy, **alone))
+                stack.enter_context(patch_attributes(self._trainer.strategy, **alone))
             return self._calls.loss(batch, count, counted=False)
 
 

@@ -14,7 +14,7 @@ from lightning_persample.data._samples import copied
 from lightning_persample.gradients._errors import SamplesMixError
 from lightning_persample.gradients._loop import loss_alone
 from lightning_persample.gradients._runner import Runner
-from lightning_persample.gradients.graph._forward import Survey
+from lightning_persample.gradients.graph._forward import ModelIndex
 from lightning_persample.model._held import Changes, HeldState, Place, WriteWatch, same, take_ownership
 from lightning_persample.model._snapshot import untouched
 from lightning_persample.privacy._errors import refuse
@@ -117,14 +117,14 @@ class StateGuard:
         device = next((parameter.device for parameter in self._model.parameters()), None)
         with untouched(self._model):
             for item in earlier, self._items[-1]:
-                Randomness(seed=0, rank=0).scramble_generators("rehearsal", attempt, device)
+                Randomness(seed=0, rank=0).reseed_secretly("rehearsal", attempt, device)
                 with self.holding():
                     loss = self._loss(item)
         return 0.0 if loss is None else float(loss.detach().sum())
 
     def _loss(self, item: Any, copies: int = 1) -> torch.Tensor | None:
         objective = self._runner.objective
-        with Survey.of(self._model).uncompiled(), torch.enable_grad():
+        with ModelIndex.of(self._model).uncompiled(), torch.enable_grad():
             if copies == 1:
                 return loss_alone(objective, copied(item), counted=False)
             batch = collate(objective.collate_fn, [copied(item) for _ in range(copies)])
