@@ -37,7 +37,7 @@ class PerSampleEngine:
             raise TypeError(f"model must be an nn.Module, found {type(model).__name__}.")
         if not callable(loss_fn):
             raise TypeError(f"loss_fn must be a function of a collated batch, found {type(loss_fn).__name__}.")
-        objective = Objective(model, collate_fn or default_collate, lambda batch, count, counted: loss_fn(batch))
+        objective = Objective(model, collate_fn or default_collate, lambda batch, count: loss_fn(batch))
         self._runner = Runner(objective, method=method)
 
     def __call__(self, samples: Sequence[Any]) -> SampleGradients:

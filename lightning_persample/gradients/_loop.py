@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_persample.data._micro_batches import NOT_COLLATED, collate
 from lightning_persample.data._samples import copied
-from lightning_persample.gradients._objective import Objective
+from lightning_persample.gradients._objective import Objective, dry_run
 from lightning_persample.gradients.graph._classify import MEAN_LOSSES
 from lightning_persample.gradients.graph._forward import ModelIndex
 from lightning_persample.gradients.graph._walk import kind, leaf_of, walk
@@ -39,12 +39,12 @@ def gradient_of(loss: Tensor | None, parameters: dict[str, torch.nn.Parameter]) 
     return {name: grad.to_dense() for name, grad in zip(parameters, found, strict=True) if grad is not None}
 
 
-def loss_alone(objective: Objective, sample: Any, counted: bool, batch: Any = NOT_COLLATED) -> Tensor | None:
+def loss_alone(objective: Objective, sample: Any, batch: Any = NOT_COLLATED) -> Tensor | None:
     """The loss of one sample. If only a batch of one fails, the error says why one was run."""
     try:
         batch = collate(objective.collate_fn, [sample]) if batch is NOT_COLLATED else batch
         with torch.enable_grad():
-            return objective.evaluate(batch, 1, counted)
+            return objective.evaluate(batch, 1)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -65,8 +65,8 @@ def loss_alone(objective: Objective, sample: Any, counted: bool, batch: Any = NO
 
 def _runs_on_two(objective: Objective, sample: Any) -> bool:
     try:
-        with untouched(objective.model), torch.enable_grad():
-            objective.evaluate(collate(objective.collate_fn, [copied(sample), copied(sample)]), 2, False)
+        with dry_run(), untouched(objective.model), torch.enable_grad():
+            objective.evaluate(collate(objective.collate_fn, [copied(sample), copied(sample)]), 2)
     except Exception:
         return False
     return True

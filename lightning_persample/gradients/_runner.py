@@ -3,7 +3,7 @@
 import random
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -14,7 +14,7 @@ from lightning_persample.gradients._errors import Mixing, SamplesMixError, Unpla
 from lightning_persample.gradients._explain import explanation
 from lightning_persample.gradients._loop import gradient_of, loss_alone, warn_of_class_weights
 from lightning_persample.gradients._memory import require_room
-from lightning_persample.gradients._objective import Objective
+from lightning_persample.gradients._objective import Objective, dry_run, is_dry_run
 from lightning_persample.gradients._result import SampleGradients
 from lightning_persample.gradients.check._checker import Checker, traits_of, visible_taps
 from lightning_persample.gradients.check._comparison import VISIBLE
@@ -114,34 +114,43 @@ class Runner:
         """One part on the graph method, and on the loop one a sample, made as it is asked for."""
         index = ModelIndex.of(self.objective.model)
         self._remark(index, micro.samples[0])
-        counted = True
+        again = False
         if len(micro.samples) > 1 and not self._looping:
             self._calls += 1
             if self._calls > self._next_check:
                 self._check(micro.samples, _LATER_SAMPLES if self.checks_passed else _FIRST_SAMPLES)
         if len(micro.samples) > 1 and not self._looping:
-            if part := self._graph_part(micro, index, counted=True):
+            if part := self._graph_part(micro, index):
                 yield part
                 return
-            counted = False
+            again = True
         self._only_singles |= len(micro.samples) == 1
         parameters = None
         for position, sample in zip(micro.positions, micro.samples, strict=True):
             batch = micro.batch if len(micro.samples) == 1 else NOT_COLLATED
-            with nullcontext() if counted else untouched(self.objective.model, generators=False):
+            with self._again() if again else nullcontext():
                 with index.uncompiled():
-                    loss = loss_alone(self.objective, sample, counted, batch)
+                    loss = loss_alone(self.objective, sample, batch)
                     parameters = parameters or self.objective.trainable()
                     parts = [LoopGradient(position, parameters, gradient_of(loss, parameters))]
                 del loss
             yield parts.pop()  # Holding no reference, so that the caller can free it before the next is made.
 
-    def _graph_part(self, micro: MicroBatch, index: ModelIndex, *, counted: bool) -> MicroBatchGradients | None:
+    @contextmanager
+    def _again(self) -> Iterator[None]:
+        with dry_run(), untouched(self.objective.model, generators=False):
+            yield
+
+    def _graph_part(self, micro: MicroBatch, index: ModelIndex) -> MicroBatchGradients | None:
         """The graph method's result, or `None` if the loop has to do this micro-batch again."""
         objective, plan, coverage, samples = self.objective, self._checker.plan, self._checker.coverage, micro.samples
-        batch = micro.batch if counted and micro.batch is not NOT_COLLATED else collate(objective.collate_fn, samples)
+        batch = (
+            micro.batch
+            if not is_dry_run() and micro.batch is not NOT_COLLATED
+            else collate(objective.collate_fn, samples)
+        )
         traits = traits_of(samples, batch, stacked=stacks(objective.collate_fn))
-        forward = run_forward(objective, index, batch, len(samples), counted)
+        forward = run_forward(objective, index, batch, len(samples))
         if forward.loss is None:  # One sample may be the reason, and must not silence the others.
             return None
         reading = self._read(forward)
@@ -168,8 +177,8 @@ class Runner:
             if not self._verify(samples, lambda: due <= coverage.checked(traits) and samplers <= coverage.samplers):
                 return None
             if (summed, corrections) != (bool(coverage.summed), plan.corrections):
-                with untouched(objective.model, generators=False):
-                    return self._graph_part(micro, index, counted=False)
+                with self._again():
+                    return self._graph_part(micro, index)
         return part
 
     def _read(self, forward: Forward) -> ClassifiedGraph | None:
@@ -207,8 +216,8 @@ class Runner:
                 self._draws_seen = set(features)
         except Unsupported as failure:
             if not (self._mixing == "share" and ModelIndex.of(self.objective.model).batch_norms):
-                with untouched(self.objective.model):  # An error of the model's own outranks any fall-back.
-                    loss_alone(self.objective, copied(few[0]), counted=False)
+                with dry_run(), untouched(self.objective.model):  # An error of the model's own outranks any fall-back.
+                    loss_alone(self.objective, copied(few[0]))
             self._fall_back(failure)
         gap = min(max(2 * self._calls, _SHORTEST_GAP), _LONGEST_GAP)
         self._next_check = self._calls + self._coin.randint(gap // 2, 3 * gap // 2)
@@ -235,10 +244,8 @@ class Runner:
         """What is done once for a model, and what the user should know about it."""
         shares = self._mixing == "share" and bool(index.batch_norms)
         if index.lazy and self._is_new("lazy"):  # In a check, they would get constant draws for weights.
-            with untouched(self.objective.model), torch.enable_grad():
-                self.objective.evaluate(
-                    collate(self.objective.collate_fn, [copied(sample)] * (1 + shares)), 1 + shares, False
-                )
+            with dry_run(), untouched(self.objective.model), torch.enable_grad():
+                self.objective.evaluate(collate(self.objective.collate_fn, [copied(sample)] * (1 + shares)), 1 + shares)
         if index.compiled and self._is_new("compiled"):
             warnings.warn(
                 "The model is under torch.compile, which hides its operations, so it runs uncompiled while "
@@ -253,7 +260,7 @@ class Runner:
             )
         if not shares and self._is_new("class weights"):
             with sandbox(self.objective, USUAL_LEVEL, None), index.plain_operations():
-                warn_of_class_weights(loss_alone(self.objective, copied(sample), counted=False))
+                warn_of_class_weights(loss_alone(self.objective, copied(sample)))
 
     def _is_new(self, remark: str) -> bool:
         new = remark not in self._said

@@ -15,7 +15,7 @@ from torch import Tensor
 from lightning_persample._patch import patch_attributes
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.data._micro_batches import NOT_COLLATED
-from lightning_persample.gradients._objective import Objective
+from lightning_persample.gradients._objective import Objective, is_dry_run
 from lightning_persample.plugin import _lightning
 from lightning_persample.plugin._logs import LogBuffer
 from lightning_persample.plugin._outputs import emptied, join
@@ -39,9 +39,9 @@ class StepCalls:
     def objective(self, collate_fn: Callable[[list[Any]], Any]) -> Objective:
         return Objective(self._module, collate_fn, self.loss)
 
-    def loss(self, batch: Any, count: int, counted: bool) -> Tensor | None:
-        """The loss of a collated batch of ``count`` samples. Only counted calls leave logs and outputs."""
-        with self.logs.recording(count if counted else 0):
+    def loss(self, batch: Any, count: int) -> Tensor | None:
+        """The loss of a collated batch of ``count`` samples. A dry run leaves no logs or outputs."""
+        with self.logs.recording(0 if is_dry_run() else count):
             if self._transferred is not None and batch is self._transferred[0]:
                 (_, batch), self._transferred = self._transferred, None
             else:
@@ -53,7 +53,7 @@ class StepCalls:
         loss, extras = _parse(output)
         if extras and not self._blank:
             self._blank = emptied(extras, count)
-        if counted and loss is not None:
+        if loss is not None and not is_dry_run():
             self._outputs.append((loss.detach(), recursive_detach(extras) if extras else extras, count))
         return loss
 

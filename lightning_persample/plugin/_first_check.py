@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from lightning_persample.data._micro_batches import collate
 from lightning_persample.distributed import _item_summaries
 from lightning_persample.gradients._errors import SamplesMixError
+from lightning_persample.gradients._objective import dry_run
 from lightning_persample.gradients._runner import Runner
 from lightning_persample.model._held import HeldState
 from lightning_persample.model._snapshot import untouched
@@ -46,8 +47,8 @@ def _rehearse(runner: Runner, samples: list[Any]) -> None:
     """Run ``training_step`` in a set-up that is refused anyway, so that monitors of what it logs are listed too."""
     objective = runner.objective
     held = HeldState(objective.model)
-    with suppress(Exception), untouched(objective.model):
-        objective.loss(collate(objective.collate_fn, samples), len(samples), False)
+    with suppress(Exception), dry_run(), untouched(objective.model):
+        objective.loss(collate(objective.collate_fn, samples), len(samples))
     held.undo()
 
 

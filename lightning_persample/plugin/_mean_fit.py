@@ -71,8 +71,8 @@ class MeanFit:
     def _objective(self, collate_fn: Any) -> Objective:
         return Objective(self._module, collate_fn, self._loss)
 
-    def _loss(self, batch: Any, count: int, counted: bool) -> Tensor | None:
-        loss = self._calls.loss(batch, count, counted)
+    def _loss(self, batch: Any, count: int) -> Tensor | None:
+        loss = self._calls.loss(batch, count)
         # The optimizer step divides the gradients by the scale again.
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         return loss if loss is None or scaler is None else scaler.scale(loss)
@@ -92,7 +92,7 @@ class MeanFit:
         """For a loader that hides its samples, a batch counts as one sample."""
         self._calls.adopt_whole(batch)
         self._module.zero_grad()
-        if (loss := self._loss(batch, 1, True)) is not None:
+        if (loss := self._loss(batch, 1)) is not None:
             loss.mean().backward()
         for name, parameter in total.parameters.items():
             if parameter.grad is not None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_persample.data._micro_batches import collate
 from lightning_persample.data._samples import copied
 from lightning_persample.gradients._loop import gradient_of
-from lightning_persample.gradients._objective import Objective
+from lightning_persample.gradients._objective import Objective, dry_run
 from lightning_persample.gradients.check._fixed_randomness import FixedRandomness
 from lightning_persample.gradients.forms._precision import Widened, widened_parameters, without_tf32
 from lightning_persample.gradients.graph._forward import Forward, ModelIndex, run_forward
@@ -43,7 +43,7 @@ class Sandbox:
         torch.clear_autocast_cache()
         with self.still.python_and_numpy(len(samples)):
             batch = collate(self.objective.collate_fn, [copied(sample) for sample in samples])
-            return run_forward(self.objective, self.index, batch, len(samples), counted=False)
+            return run_forward(self.objective, self.index, batch, len(samples))
 
     def gradient(self, samples: Sequence[Any]) -> dict[str, Tensor]:
         """The ordinary gradient of these samples as one batch."""
@@ -65,6 +65,7 @@ class Sandbox:
 def sandbox(objective: Objective, level: float, dtype: torch.dtype | None) -> Iterator[Sandbox]:
     """Run everything in at least `dtype`, or with `None` in the precision of training."""
     with ExitStack() as stack:
+        stack.enter_context(dry_run())
         snapshot = stack.enter_context(untouched(objective.model))
         stack.callback(torch.clear_autocast_cache)
         if dtype is not None:

@@ -138,10 +138,10 @@ def _recording(index: ModelIndex, calls: list[Call]) -> Iterator[None]:
         yield
 
 
-def run_forward(objective: Objective, index: ModelIndex, batch: Any, count: int, counted: bool) -> Forward:
+def run_forward(objective: Objective, index: ModelIndex, batch: Any, count: int) -> Forward:
     calls: list[Call] = []
     preparation = _Preparation()
     with torch.enable_grad(), index.plain_operations(), _recording(index, calls), preparation.until_the_model():
-        loss = objective.evaluate(batch, count, counted)
+        loss = objective.evaluate(batch, count)
     features = {*preparation.names, ("modes", tuple(index.modes)), ("loss", None if loss is None else loss.ndim)}
     return Forward(loss, count, objective.trainable(), index, calls, features)

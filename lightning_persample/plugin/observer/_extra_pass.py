@@ -14,6 +14,7 @@ from lightning_persample._patch import patch_attributes
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.data._micro_batches import MicroBatch, collate
 from lightning_persample.data._samples import copied, leaves
+from lightning_persample.gradients._objective import is_dry_run
 from lightning_persample.gradients._result import SampleGradients
 from lightning_persample.gradients._runner import Runner
 from lightning_persample.model._held import HeldState
@@ -63,12 +64,12 @@ class ExtraPass:
         self.runner.objective = objective
         return self.runner
 
-    def _loss(self, batch: Any, count: int, counted: bool) -> Tensor | None:
-        call = partial(self._tap.objective.loss, batch, count, counted)
-        if counted and self._stand_in is not None and batch is self._stand_in[0]:
+    def _loss(self, batch: Any, count: int) -> Tensor | None:
+        call = partial(self._tap.objective.loss, batch, count)
+        if not is_dry_run() and self._stand_in is not None and batch is self._stand_in[0]:
             call = partial(self._tap.arrived_loss, self._stand_in[1], count)
         loss = call() if self._module.automatic_optimization else first_backward_loss(self._module, call)
-        if loss is None and counted:
+        if loss is None and not is_dry_run():
             self._without_loss -= count
             if not self._without_loss:
                 raise _Skipped

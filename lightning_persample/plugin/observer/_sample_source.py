@@ -10,7 +10,7 @@ from lightning_persample._patch import patch_attributes
 from lightning_persample.data._loader import OpenLoader
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.data._ordered_splits import whole
-from lightning_persample.gradients._objective import Objective
+from lightning_persample.gradients._objective import Objective, dry_run
 from lightning_persample.plugin._calls import StepCalls
 from lightning_persample.plugin._feed import Intake
 from lightning_persample.plugin._logs import local_metrics
@@ -58,18 +58,18 @@ class SampleTap:
     def arrived_loss(self, batch: Any, count: int) -> Tensor | None:
         """The objective's loss for a batch that has been through the transfer hooks already."""
         self._calls.adopt_whole(batch)
-        return self._loss(batch, count, counted=False)
+        return self._loss(batch, count)
 
     def close(self) -> None:
         self._stack.close()
 
-    def _loss(self, batch: Any, count: int, counted: bool) -> Tensor | None:
-        with ExitStack() as stack:
+    def _loss(self, batch: Any, count: int) -> Tensor | None:
+        with dry_run(), ExitStack() as stack:
             if self._trainer.world_size > 1:
                 stack.enter_context(local_metrics(self._trainer.lightning_module))
                 alone = {"all_gather": _gathered, "reduce": _same, "broadcast": _same, "barrier": _same}
                 stack.enter_context(patch_attributes(self._trainer.strategy, **alone))
-            return self._calls.loss(batch, count, counted=False)
+            return self._calls.loss(batch, count)
 
 
 def _same(value: Any = None, *args: Any, **kwargs: Any) -> Any:

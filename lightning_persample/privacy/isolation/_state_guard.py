@@ -13,6 +13,7 @@ from lightning_persample.data._micro_batches import collate
 from lightning_persample.data._samples import copied
 from lightning_persample.gradients._errors import SamplesMixError
 from lightning_persample.gradients._loop import loss_alone
+from lightning_persample.gradients._objective import dry_run
 from lightning_persample.gradients._runner import Runner
 from lightning_persample.gradients.graph._forward import ModelIndex
 from lightning_persample.model._held import Changes, HeldState, Place, WriteWatch, same, take_ownership
@@ -124,11 +125,11 @@ class StateGuard:
 
     def _loss(self, item: Any, copies: int = 1) -> torch.Tensor | None:
         objective = self._runner.objective
-        with ModelIndex.of(self._model).uncompiled(), torch.enable_grad():
+        with dry_run(), ModelIndex.of(self._model).uncompiled(), torch.enable_grad():
             if copies == 1:
-                return loss_alone(objective, copied(item), counted=False)
+                return loss_alone(objective, copied(item))
             batch = collate(objective.collate_fn, [copied(item) for _ in range(copies)])
-            return objective.evaluate(batch, copies, False)
+            return objective.evaluate(batch, copies)
 
     def begin_step(self) -> None:
         refuse(state_problems(self._model))
