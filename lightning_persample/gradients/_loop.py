@@ -10,8 +10,8 @@ from lightning_persample.data._micro_batches import NOT_COLLATED, collate
 from lightning_persample.data._samples import copied
 from lightning_persample.gradients._objective import Objective, dry_run
 from lightning_persample.gradients.graph._classify import MEAN_LOSSES
-from lightning_persample.gradients.graph._forward import ModelIndex
 from lightning_persample.gradients.graph._walk import kind, leaf_of, walk
+from lightning_persample.model._index import ModelIndex
 from lightning_persample.model._snapshot import untouched
 
 

@@ -25,7 +25,8 @@ from lightning_persample.gradients.check._shared_draws import refuse_shared_draw
 from lightning_persample.gradients.forms._micro_batch import LoopGradient, MicroBatchGradients
 from lightning_persample.gradients.graph._backward import backward
 from lightning_persample.gradients.graph._classify import ClassifiedGraph
-from lightning_persample.gradients.graph._forward import Forward, ModelIndex, run_forward
+from lightning_persample.gradients.graph._forward import Forward, plain_operations, run_forward, uncompiled
+from lightning_persample.model._index import ModelIndex
 from lightning_persample.model._snapshot import untouched
 
 METHODS = ("auto", "graph", "loop")
@@ -129,7 +130,7 @@ class Runner:
         for position, sample in zip(micro.positions, micro.samples, strict=True):
             batch = micro.batch if len(micro.samples) == 1 else NOT_COLLATED
             with self._again() if again else nullcontext():
-                with index.uncompiled():
+                with uncompiled():
                     loss = loss_alone(self.objective, sample, batch)
                     parameters = parameters or self.objective.trainable()
                     parts = [LoopGradient(position, parameters, gradient_of(loss, parameters))]
@@ -259,7 +260,7 @@ class Runner:
                 stacklevel=2,
             )
         if not shares and self._is_new("class weights"):
-            with sandbox(self.objective, USUAL_LEVEL, None), index.plain_operations():
+            with sandbox(self.objective, USUAL_LEVEL, None), plain_operations(index):
                 warn_of_class_weights(loss_alone(self.objective, copied(sample)))
 
     def _is_new(self, remark: str) -> bool:

@@ -14,7 +14,8 @@ from lightning_persample.gradients._loop import gradient_of
 from lightning_persample.gradients._objective import Objective, dry_run
 from lightning_persample.gradients.check._fixed_randomness import FixedRandomness
 from lightning_persample.gradients.forms._precision import Widened, widened_parameters, without_tf32
-from lightning_persample.gradients.graph._forward import Forward, ModelIndex, run_forward
+from lightning_persample.gradients.graph._forward import Forward, plain_operations, run_forward
+from lightning_persample.model._index import ModelIndex
 from lightning_persample.model._snapshot import Snapshot, untouched
 
 _SKETCH = 1021  # A prime, so that it does not line up with any layer's width.
@@ -48,7 +49,7 @@ class Sandbox:
     def gradient(self, samples: Sequence[Any]) -> dict[str, Tensor]:
         """The ordinary gradient of these samples as one batch."""
         forward = self.forward(samples)
-        with self.index.plain_operations():
+        with plain_operations(self.index):
             return gradient_of(forward.loss, forward.parameters)
 
     def sketch(self, samples: Sequence[Any]) -> Tensor:

@@ -12,6 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from lightning_persample.gradients.forms._basic import Dense, Form
 from lightning_persample.gradients.forms._precision import full_precision
 from lightning_persample.gradients.graph._classify import ClassifiedGraph, ParameterUse
+from lightning_persample.gradients.graph._forward import plain_operations
 from lightning_persample.gradients.graph._grad_samplers import Call
 from lightning_persample.gradients.graph._layout import Axis, Scattered
 from lightning_persample.gradients.graph._loss_terms import OwnerFinder, own_means, scaled
@@ -63,7 +64,7 @@ class _Pass:
         traced = any(layout and layout.scattered for tap in reading.taps for layout in tap.layouts)
         # The general path calls a node again once backward is over, so that node's saved tensors must last.
         keep = not all(all(tap.rules.values()) for tap in reading.taps if tap.node not in reading.frontier)
-        with reading.forward.index.plain_operations(), scaled([] if shares else own_means(reading)):
+        with plain_operations(reading.forward.index), scaled([] if shares else own_means(reading)):
             for factor, scalings in self.tracer.passes() if traced else ():
                 with scaled(scalings):
                     self._visit_taps(seed * factor, self.tracer.note, keep=True)

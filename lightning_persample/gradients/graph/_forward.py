@@ -4,67 +4,41 @@ import sys
 import threading
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients.graph._grad_samplers import SAMPLERS, Call
+from lightning_persample.model._index import ModelIndex
 
 
-@dataclass
-class ModelIndex:
-    """What one look at a model's modules finds."""
+def uncompiled() -> AbstractContextManager[Any]:
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
-    recurrent: list[nn.Module] = field(default_factory=list)
-    sampled: dict[str, nn.Module] = field(default_factory=dict)
-    batch_norms: list[str] = field(default_factory=list)  # Those that use the batch's statistics.
-    modes: list[bool] = field(default_factory=list)
-    compiled: bool = False
-    lazy: bool = False
 
-    @classmethod
-    def of(cls, model: nn.Module) -> "ModelIndex":
-        index = cls(compiled=bool(vars(model).get("_compiler_ctx")))
-        for path, module in model.named_modules():
-            index.modes.append(module.training)
-            index.compiled |= "_orig_mod" in module._modules or module._compiled_call_impl is not None
-            index.lazy |= isinstance(module, LazyModuleMixin)
-            if isinstance(module, nn.RNNBase):
-                index.recurrent.append(module)
-            elif isinstance(module, _BatchNorm) and (module.training or module.running_mean is None):
-                index.batch_norms.append(path)
-            if type(module) in SAMPLERS:
-                index.sampled[path] = module
-        return index
+@contextmanager
+def plain_operations(index: ModelIndex) -> Iterator[None]:
+    """No compiled regions and no fused recurrent kernels: both hide the operations that rules are for."""
+    with ExitStack() as stack:
+        stack.enter_context(uncompiled())
+        fused = stack.enter_context(ExitStack())
 
-    def uncompiled(self) -> AbstractContextManager[Any]:
-        return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+        def unfuse(*_: Any) -> None:
+            backends: tuple[Any, ...] = (torch.backends.mkldnn, torch.backends.cudnn)
+            for backend in backends:
+                fused.callback(setattr, backend, "enabled", backend.enabled)
+                backend.enabled = False
 
-    @contextmanager
-    def plain_operations(self) -> Iterator[None]:
-        """No compiled regions and no fused recurrent kernels: both hide the operations that rules are for."""
-        with ExitStack() as stack:
-            stack.enter_context(self.uncompiled())
-            fused = stack.enter_context(ExitStack())
-
-            def unfuse(*_: Any) -> None:
-                backends: tuple[Any, ...] = (torch.backends.mkldnn, torch.backends.cudnn)
-                for backend in backends:
-                    fused.callback(setattr, backend, "enabled", backend.enabled)
-                    backend.enabled = False
-
-            for module in self.recurrent:
-                stack.enter_context(module.register_forward_pre_hook(unfuse))
-                stack.enter_context(module.register_forward_hook(lambda *_: fused.close()))
-            yield
+        for module in index.recurrent:
+            stack.enter_context(module.register_forward_pre_hook(unfuse))
+            stack.enter_context(module.register_forward_hook(lambda *_: fused.close()))
+        yield
 
 
 @dataclass
@@ -130,7 +104,9 @@ def _recording(index: ModelIndex, calls: list[Call]) -> Iterator[None]:
         return output
 
     with ExitStack() as stack:
-        for path, module in index.sampled.items():
+        for path, module in index.modules.items() if SAMPLERS else ():
+            if type(module) not in SAMPLERS:
+                continue
             stack.enter_context(
                 module.register_forward_pre_hook(lambda *_: starts.append(torch.autograd._get_sequence_nr()))
             )
@@ -141,7 +117,7 @@ def _recording(index: ModelIndex, calls: list[Call]) -> Iterator[None]:
 def run_forward(objective: Objective, index: ModelIndex, batch: Any, count: int) -> Forward:
     calls: list[Call] = []
     preparation = _Preparation()
-    with torch.enable_grad(), index.plain_operations(), _recording(index, calls), preparation.until_the_model():
+    with torch.enable_grad(), plain_operations(index), _recording(index, calls), preparation.until_the_model():
         loss = objective.evaluate(batch, count)
     features = {*preparation.names, ("modes", tuple(index.modes)), ("loss", None if loss is None else loss.ndim)}
     return Forward(loss, count, objective.trainable(), index, calls, features)

@@ -11,7 +11,7 @@ from torch.autograd.graph import GradientEdge
 from lightning_persample.gradients._errors import Unsupported
 from lightning_persample.gradients.forms._precision import wide
 from lightning_persample.gradients.graph._classify import ClassifiedGraph, GraphPlan, Layouts, ParameterUse, by_key
-from lightning_persample.gradients.graph._forward import Forward
+from lightning_persample.gradients.graph._forward import Forward, plain_operations
 from lightning_persample.gradients.graph._layout import Axis, Layout
 from lightning_persample.gradients.graph._parameter_uses import tap_forms
 from lightning_persample.gradients.graph._saved_values import SavedValues
@@ -85,7 +85,7 @@ def _layouts(small: ClassifiedGraph, large: ClassifiedGraph) -> dict[int, list[L
     edges = list(dict.fromkeys(edge for site in sites for edge in site.edges))
     if not edges:
         return {}
-    with large.forward.index.plain_operations():
+    with plain_operations(large.forward.index):
         found = torch.autograd.grad(
             large.loss,
             [GradientEdge(*edge) for edge in edges],

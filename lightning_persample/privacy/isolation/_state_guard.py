@@ -15,7 +15,7 @@ from lightning_persample.gradients._errors import SamplesMixError
 from lightning_persample.gradients._loop import loss_alone
 from lightning_persample.gradients._objective import dry_run
 from lightning_persample.gradients._runner import Runner
-from lightning_persample.gradients.graph._forward import ModelIndex
+from lightning_persample.gradients.graph._forward import uncompiled
 from lightning_persample.model._held import Changes, HeldState, Place, WriteWatch, same, take_ownership
 from lightning_persample.model._snapshot import untouched
 from lightning_persample.privacy._errors import refuse
@@ -125,7 +125,7 @@ class StateGuard:
 
     def _loss(self, item: Any, copies: int = 1) -> torch.Tensor | None:
         objective = self._runner.objective
-        with dry_run(), ModelIndex.of(self._model).uncompiled(), torch.enable_grad():
+        with dry_run(), uncompiled(), torch.enable_grad():
             if copies == 1:
                 return loss_alone(objective, copied(item))
             batch = collate(objective.collate_fn, [copied(item) for _ in range(copies)])
