@@ -97,7 +97,9 @@ def test_damage_to_any_stored_value_is_refused_and_changes_nothing():
     report, paths = dp.report(), list(leaves(good))
     assert len(paths) > 15
     for *parents, last in paths:
-        for damage in "missing", math.nan, "text":
+        for damage in "missing", math.nan, b"bytes":
+            if damage == "missing" and parents[-1:] == ["compared"]:
+                continue  # a shorter list of names is a valid one
             state = holder = copy.deepcopy(good)
             for key in parents:
                 holder = holder[key]
@@ -109,8 +111,8 @@ def test_damage_to_any_stored_value_is_refused_and_changes_nothing():
                 dp.load_state_dict(state)
     with pytest.raises(PrivacyError, match="ledger is damaged"):
         dp.load_state_dict(good | {"ledger": good["ledger"] | {"entries": []}})
-    with pytest.raises(PrivacyError, match="version 2, newer"):
-        dp.load_state_dict(good | {"version": 2})
+    with pytest.raises(PrivacyError, match="version 3, newer"):
+        dp.load_state_dict(good | {"version": 3})
     assert dp.report() == report
 
 

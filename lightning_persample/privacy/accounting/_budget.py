@@ -2,12 +2,18 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from lightning_persample.privacy._errors import PrivacyError
 from lightning_persample.privacy._sampling import sample_rate
-from lightning_persample.privacy._settings import PrivacySettings, check_count, check_non_negative, check_positive
+from lightning_persample.privacy._settings import (
+    PrivacySettings,
+    check_count,
+    check_fraction,
+    check_non_negative,
+    check_positive,
+)
 from lightning_persample.privacy.accounting._accountant import LEAST_NOISE
 from lightning_persample.privacy.accounting._ledger import Ledger
 
@@ -37,6 +43,7 @@ class Budget:
         self.settings = settings
         self.ledger = Ledger()
         self.plan: Plan | None = None
+        self._noise = settings.noise_multiplier
         self._shown = 0.0
 
     @property
@@ -49,9 +56,19 @@ class Budget:
 
     @property
     def noise_multiplier(self) -> float | None:
-        if self.settings.noise_multiplier is None and self.plan is not None:
-            return self.plan.noise_multiplier
-        return self.settings.noise_multiplier
+        """The multiplier of the next step, or `None` until a target has been planned for."""
+        return self.plan.noise_multiplier if self._noise is None and self.plan is not None else self._noise
+
+    @noise_multiplier.setter
+    def noise_multiplier(self, value: float) -> None:
+        if self.settings.target_epsilon is not None:
+            raise PrivacyError(
+                f"noise_multiplier cannot be set, as it follows from target_epsilon={self.settings.target_epsilon:g}. "
+                "For a schedule of the noise, give noise_multiplier in place of target_epsilon."
+            )
+        self._noise = check_non_negative("noise_multiplier", value)
+        if self.plan is not None:
+            self.plan = replace(self.plan, noise_multiplier=self._noise)
 
     @property
     def steps_allowed(self) -> int | None:
@@ -79,7 +96,7 @@ class Budget:
         size = float(min(expected_batch_size, dataset_size))
         total = self.settings.total_steps
         last_step = total or (None if steps_left is None else self.steps + int(steps_left))
-        noise = self.settings.noise_multiplier
+        noise = self._noise
         if noise is None and steps_left == 0:
             return self.plan or Plan(dataset_size, size, math.inf, self.steps)
         if noise is None:
@@ -145,11 +162,17 @@ class Budget:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"ledger": self.ledger.state_dict(), "plan": self.plan and asdict(self.plan)}
+        return {
+            "delta": self.settings.delta,
+            "ledger": self.ledger.state_dict(),
+            "plan": self.plan and asdict(self.plan),
+        }
 
     @classmethod
     def from_state_dict(cls, settings: PrivacySettings, state: Any) -> "Budget":
         budget = cls(settings)
+        if state["version"] > 1:
+            check_fraction("delta", state["delta"])
         budget.ledger = Ledger.from_state_dict(state["ledger"])
         if (plan := state["plan"]) is not None:
             budget.plan = Plan(

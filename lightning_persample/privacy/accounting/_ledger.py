@@ -10,7 +10,10 @@ from lightning_persample.privacy._settings import check_count, check_non_negativ
 from lightning_persample.privacy.accounting import _accountant
 from lightning_persample.privacy.accounting._accountant import Entry
 
-VERSION = 1
+# The whole stored state. Version 2 adds delta, the unit, the isolation and the clipping of each phase.
+VERSION = 2
+# The ledger inside it, which a run's summary also holds by itself.
+_LEDGER_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -38,12 +41,12 @@ class Ledger:
         return cls(tuple(entry for ledger in ledgers for entry in ledger.entries))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": VERSION, "entries": [list(entry) for entry in self.entries], "steps": self.steps}
+        return {"version": _LEDGER_VERSION, "entries": [list(entry) for entry in self.entries], "steps": self.steps}
 
     @classmethod
     def from_state_dict(cls, state: Any) -> "Ledger":
         with reading_ledger():
-            check_version(state)
+            check_version(state, _LEDGER_VERSION)
             ledger = cls(tuple(_read_entry(*entry) for entry in state["entries"]))
             if ledger.steps != state["steps"]:
                 raise ValueError(f"its entries hold {ledger.steps} steps, and it claims {state['steps']!r}.")
@@ -58,12 +61,12 @@ def _read_entry(sample_rate: Any, noise_multiplier: Any, steps: Any) -> Entry:
     )
 
 
-def check_version(state: Any) -> None:
+def check_version(state: Any, newest: int = VERSION) -> None:
     if not isinstance(state, Mapping):
         raise TypeError(f"expected a dict, found {type(state).__name__}.")
-    if check_count("version", state["version"]) > VERSION:
+    if check_count("version", state["version"]) > newest:
         raise PrivacyError(
-            f"The privacy ledger has version {state['version']}, newer than version {VERSION}, which this release "
+            f"The privacy ledger has version {state['version']}, newer than version {newest}, which this release "
             "reads. Upgrade lightning-persample."
         )
 

@@ -1,13 +1,10 @@
 """The guarantee in words: what it is, how it was obtained and what it leaves out."""
 
 import math
-from dataclasses import dataclass, field, fields
-from importlib.metadata import version
+from dataclasses import dataclass
 from typing import Any
 
-from lightning_persample.gradients._runner import Runner
-from lightning_persample.privacy._settings import PrivacySettings, check_choice, check_count
-from lightning_persample.privacy.accounting._budget import Budget
+from lightning_persample.privacy.reporting._phases import Phase
 
 _NOT_COVERED = (
     "values that the training code itself logs or stores",
@@ -51,6 +48,10 @@ class PrivacyReport:
     entries: tuple[tuple[float, float, int], ...]
     accountant: str
     not_covered: tuple[str, ...] = _NOT_COVERED
+    unit: str = "item"
+    isolation: str | None = None
+    compared: tuple[str, ...] = ()
+    phases: tuple[Phase, ...] = ()
 
     def __str__(self) -> str:
         if not self.steps:
@@ -113,67 +114,9 @@ def _rounded_up(value: float) -> str:
     return f"{math.ceil(value / unit - 1e-9) * unit:.3g}"
 
 
-@dataclass
-class History:
-    """What the report says of earlier steps beyond the ledger. It goes with the ledger through checkpoints."""
+def __getattr__(name: str) -> Any:
+    if name != "History":
+        raise AttributeError(name)
+    from lightning_persample.privacy.reporting._history import History
 
-    method: str | None = None
-    graph_steps: int = 0
-    unverified_steps: int = 0
-    seeded: bool = False
-    exact_statistics: bool = False
-    fast_noise: bool = False
-    # When checks run can depend on what was drawn, so these two are never stored.
-    _checks_seen: int = field(default=0, repr=False)
-    _steps_since_check: int = field(default=0, repr=False)
-
-    def begin_fit(self, runner: Runner) -> None:
-        self.method, self._checks_seen = runner.method, 0
-        self.note_checks(runner.checks_passed, runner.mismatched)
-
-    def note_checks(self, checks_passed: int, mismatched: bool) -> None:
-        if mismatched:
-            self.unverified_steps += self._steps_since_check
-        if mismatched or checks_passed > self._checks_seen:
-            self._steps_since_check = 0
-        self._checks_seen = checks_passed
-
-    def note_step(self, settings: PrivacySettings, *, on_graph: bool, on_accelerator: bool) -> None:
-        self.method = "graph" if on_graph else "loop"
-        self.graph_steps += on_graph
-        self._steps_since_check += on_graph
-        self.seeded |= settings.seed is not None
-        self.exact_statistics |= settings.statistics == "exact"
-        self.fast_noise |= on_accelerator and not settings.secure_noise
-
-    def state_dict(self) -> dict[str, Any]:
-        return {item.name: getattr(self, item.name) for item in fields(self) if item.repr}
-
-    @classmethod
-    def from_state_dict(cls, state: Any) -> "History":
-        counts = ("graph_steps", "unverified_steps")
-        flags = ("seeded", "exact_statistics", "fast_noise")
-        values: dict[str, Any] = {name: check_count(name, state[name], least=0) for name in counts}
-        values |= {name: check_choice(name, state[name], (False, True)) for name in flags}
-        return cls(method=check_choice("method", state["method"], (None, "graph", "loop")), **values)
-
-    def report(self, budget: Budget, bound: float) -> PrivacyReport:
-        settings, plan = budget.settings, budget.plan
-        return PrivacyReport(
-            epsilon=budget.epsilon,
-            delta=settings.delta,
-            steps=budget.steps,
-            noise_multiplier=budget.noise_multiplier,
-            sample_rate=plan.sample_rate if plan else None,
-            dataset_size=plan.dataset_size if plan else None,
-            max_grad_norm=bound,
-            clipping=settings.clipping,
-            method=self.method,
-            statistics="exact" if self.exact_statistics else settings.statistics,
-            seeded=self.seeded or settings.seed is not None,
-            secure_noise=not self.fast_noise,
-            graph_steps=self.graph_steps,
-            unverified_steps=self.unverified_steps,
-            entries=tuple((rate, noise, steps) for rate, noise, steps in budget.ledger.entries),
-            accountant=f"privacy loss distribution (PLD) accountant of dp-accounting {version('dp-accounting')}",
-        )
+    return History
