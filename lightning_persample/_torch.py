@@ -1,1 +1,117 @@
 """Every private name of torch that the package uses. `tests/test_torch.py` pins each one."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.utils._python_dispatch import TorchDispatchMode
+
+BatchNorm = _BatchNorm
+InstanceNorm = _InstanceNorm
+DispatchMode = TorchDispatchMode
+
+
+# Modules
+
+
+def submodules_of(module: nn.Module) -> Any:
+    """The module's own table of children by name. In a TorchScript module it is not a dict, but has `items()`."""
+    return module._modules
+
+
+def parameters_of(module: nn.Module) -> Any:
+    """The module's own table of parameters by name, `None`s included."""
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> Any:
+    """The module's own table of buffers by name, `None`s included."""
+    return module._buffers
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether this module itself is under `torch.compile`, by torch's hand or by Lightning's."""
+    own = vars(module)
+    return bool(own.get("_compiled_call_impl") or own.get("_compiler_ctx")) or "_orig_mod" in module._modules
+
+
+# Memory
+
+
+def storage_id(tensor: Tensor) -> int | None:
+    """The same number for tensors that share memory, while that lives. `None` for a tensor with no plain memory."""
+    try:
+        return tensor.untyped_storage()._cdata
+    except (NotImplementedError, RuntimeError):
+        return None
+
+
+def reserve_storage_id(tensor: Tensor) -> StorageWeakRef:
+    """While the result is held, no other memory gets this tensor's id. The memory itself can still be freed."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A copy that takes no memory until one of the two is written to."""
+    return torch._lazy_clone(tensor)
+
+
+def shares_until_written(tensor: Tensor) -> bool:
+    """Whether nothing has written to this tensor since `copy_on_write`."""
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def address_for_reading(tensor: Tensor) -> int:
+    """`data_ptr()`, which itself counts as a write and so sets off a copy."""
+    return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.element_size()  # type: ignore[attr-defined]
+
+
+def version_of(tensor: Tensor) -> int:
+    """Grows with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+# Operations, as a dispatch mode gets them
+
+
+def operation_name(operation: Any) -> str:
+    """Such as `add`, for each overload and for the one that works in place."""
+    name = operation._opname
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def named_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by name and in order, with the defaults filled in."""
+    return {
+        argument.name: args[position] if position < len(args) else kwargs.get(argument.name, argument.default_value)
+        for position, argument in enumerate(operation._schema.arguments)
+    }
+
+
+def written_tensors(operation: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    """The arguments that a call changes in place."""
+    for position, argument in enumerate(operation._schema.arguments if operation._schema.is_mutable else ()):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            given = args[position] if position < len(args) else kwargs.get(argument.name)
+            yield from (item for item in (given if isinstance(given, (list, tuple)) else [given]) if item is not None)
+
+
+# Function modes
+
+
+def without_function_modes() -> Any:
+    """A context in which no `TorchFunctionMode` sees a call."""
+    return torch._C.DisableTorchFunction()
+
+
+def innermost_function_mode() -> Hashable:
+    return torch.overrides._get_current_function_mode()
+
+
+def next_node_number() -> int:
+    """The sequence number that the next autograd node will get."""
+    return torch.autograd._get_sequence_nr()

@@ -1,32 +1,76 @@
 """One look at a model's modules, for everything that needs to know what the model holds."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from lightning_persample import _torch
 
-@dataclass
+_CACHED: dict[int, "ModelIndex"] = {}
+
+
 class ModelIndex:
-    """A model's modules by path, with the kinds that need special care."""
+    """A model's modules by path. What can change without a module being added or removed is read afresh."""
 
-    modules: dict[str, nn.Module]
-    recurrent: list[nn.Module] = field(default_factory=list)
-    batch_norms: list[str] = field(default_factory=list)  # Those that use the batch's statistics.
-    modes: list[bool] = field(default_factory=list)
-    compiled: bool = False
-    lazy: bool = False
+    def __init__(self, model: nn.Module) -> None:
+        self.modules: dict[str, nn.Module] = dict(model.named_modules())
 
     @classmethod
     def of(cls, model: nn.Module) -> "ModelIndex":
-        index = cls(dict(model.named_modules()), compiled=bool(vars(model).get("_compiler_ctx")))
-        for path, module in index.modules.items():
-            index.modes.append(module.training)
-            index.compiled |= "_orig_mod" in module._modules or module._compiled_call_impl is not None
-            index.lazy |= isinstance(module, LazyModuleMixin)
-            if isinstance(module, nn.RNNBase):
-                index.recurrent.append(module)
-            elif isinstance(module, _BatchNorm) and (module.training or module.running_mean is None):
-                index.batch_norms.append(path)
-        return index
+        return _CACHED.get(id(model)) or cls(model)
+
+    @property
+    def modes(self) -> list[bool]:
+        """Whether each module is in training mode."""
+        return [module.training for module in self.modules.values()]
+
+    @property
+    def batch_norms(self) -> list[str]:
+        """The paths of the BatchNorm layers that use the batch's statistics."""
+        return [path for path, norm in self._batch_norms.items() if norm.training or norm.running_mean is None]
+
+    @property
+    def trainable(self) -> dict[str, nn.Parameter]:
+        """The parameters that require a gradient, named and ordered as by `named_parameters`."""
+        found: dict[int, tuple[str, nn.Parameter]] = {}
+        for prefix, table in self._parameter_tables:
+            for name, parameter in table.items():
+                if parameter is not None and parameter.requires_grad and id(parameter) not in found:
+                    found[id(parameter)] = prefix + name, parameter
+        return dict(found.values())
+
+    @cached_property
+    def recurrent(self) -> list[nn.Module]:
+        return [module for module in self.modules.values() if isinstance(module, nn.RNNBase)]
+
+    @cached_property
+    def compiled(self) -> bool:
+        return any(map(_torch.is_compiled, self.modules.values()))
+
+    @cached_property
+    def lazy(self) -> bool:
+        return any(isinstance(module, LazyModuleMixin) for module in self.modules.values())
+
+    @cached_property
+    def _batch_norms(self) -> dict[str, _torch.BatchNorm]:
+        return {path: module for path, module in self.modules.items() if isinstance(module, _torch.BatchNorm)}
+
+    @cached_property
+    def _parameter_tables(self) -> list[tuple[str, dict[str, nn.Parameter | None]]]:
+        return [(f"{path}." if path else "", _torch.parameters_of(module)) for path, module in self.modules.items()]
+
+
+@contextmanager
+def indexed(model: nn.Module) -> Iterator[ModelIndex]:
+    """Walk the modules once for this whole block, in which none is added or removed."""
+    if id(model) in _CACHED:
+        yield _CACHED[id(model)]
+        return
+    _CACHED[id(model)] = index = ModelIndex(model)
+    try:
+        yield index
+    finally:
+        del _CACHED[id(model)]

@@ -1,0 +1,64 @@
+"""Torch's private names still do what `_torch.py` takes them for."""
+
+import torch
+from torch import nn
+from torch.overrides import BaseTorchFunctionMode
+
+from lightning_persample import _torch
+
+
+def test_the_tables_of_a_module():
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.InstanceNorm1d(2))
+    for each in model, torch.jit.script(model):
+        first, _ = dict(_torch.submodules_of(each).items()).values()
+        assert [name for name, _ in _torch.parameters_of(first).items()] == ["weight", "bias"]
+        assert "running_mean" in dict(_torch.buffers_of(first).items())
+        assert not _torch.is_compiled(each)
+    assert isinstance(model[0], _torch.BatchNorm) and isinstance(model[1], _torch.InstanceNorm)
+    assert _torch.is_compiled(torch.compile(model, backend="eager"))
+    model.compile(backend="eager")
+    assert _torch.is_compiled(model)
+
+
+def test_storage_ids():
+    tensor = torch.ones(4)
+    number, reserved = _torch.storage_id(tensor), _torch.reserve_storage_id(tensor)
+    assert number == _torch.storage_id(tensor[1:]) and _torch.storage_id(tensor.to_sparse()) is None
+    del tensor
+    assert reserved.expired() and number not in {_torch.storage_id(torch.ones(4)) for _ in range(100)}
+
+
+def test_copies_on_write():
+    tensor = torch.zeros(4)
+    address, copy = tensor[1:].data_ptr(), _torch.copy_on_write(tensor)
+    assert _torch.address_for_reading(tensor[1:]) == address and _torch.shares_until_written(tensor)
+    tensor.data.add_(1)
+    assert not _torch.shares_until_written(tensor) and not copy.any()
+    assert _torch.version_of(tensor) + 1 == _torch.version_of(tensor.add_(1))
+
+
+def test_operations():
+    seen = []
+
+    class Noting(_torch.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            named, written = _torch.named_arguments(func, args, kwargs), _torch.written_tensors(func, args, kwargs)
+            seen.append((_torch.operation_name(func), list(named), named["alpha"], [*map(id, written)]))
+            return func(*args, **kwargs)
+
+    one, other = torch.ones(2), torch.ones(2)
+    with Noting():
+        one.add_(other)
+    assert seen == [("add", ["self", "other", "alpha"], 1, [id(one)])]
+
+
+def test_function_modes():
+    with BaseTorchFunctionMode() as mode:
+        assert _torch.innermost_function_mode() is mode
+        with _torch.without_function_modes():
+            assert not torch.overrides.has_torch_function((torch.ones(()),))
+
+
+def test_node_numbers():
+    before = _torch.next_node_number()
+    assert (torch.ones(1, requires_grad=True) * 2).grad_fn._sequence_nr() == before == _torch.next_node_number() - 1
