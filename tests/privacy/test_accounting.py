@@ -1,13 +1,19 @@
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
-from opacus.accountants import PRVAccountant
+from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution, from_gaussian_mechanism
+from opacus.accountants import PRVAccountant, RDPAccountant
+from scipy.optimize import brentq
+from scipy.special import log_ndtr
 
 from lightning_persample import PrivacyError
 from lightning_persample.privacy._settings import PrivacySettings
+from lightning_persample.privacy.accounting import _calibration, _distributions
 from lightning_persample.privacy.accounting._budget import Budget
+from lightning_persample.privacy.accounting._entry import Entry
 from lightning_persample.privacy.accounting._ledger import Ledger
 from tests.privacy.training import Module, fit, mlp, private, regression
 
@@ -132,4 +138,109 @@ def test_the_live_epsilon_never_understates_or_falls(noise):
 
 def test_an_unreachable_target_is_refused():
     with pytest.raises(PrivacyError, match="Raise target_epsilon or delta"):
-        run(private(target_epsilon=1, delta=1e-30), 5)
+        run(private(target_epsilon=1e-7, delta=1e-30), 5)
+
+
+def gaussian_epsilon(noise, delta):
+    """Balle and Wang, arXiv 1805.06530, theorem 8."""
+    mu = 1 / noise
+
+    def log_delta(epsilon):
+        first, second = log_ndtr(mu / 2 - epsilon / mu), epsilon + log_ndtr(-mu / 2 - epsilon / mu)
+        return first + math.log(-math.expm1(second - first))
+
+    return brentq(lambda epsilon: log_delta(epsilon) - math.log(delta), 0, mu * mu / 2 + 40 * mu, xtol=1e-13)
+
+
+@pytest.mark.parametrize("steps", [1, 30, 1000, 100_000])
+@pytest.mark.parametrize("total_noise", [0.02, 0.3, 1, 20])
+def test_epsilon_is_a_tight_bound_on_the_closed_form_at_every_delta(steps, total_noise):
+    ledger = Ledger([Entry(1.0, total_noise * math.sqrt(steps), steps)])
+    for delta in [10.0**-digits for digits in (*range(3, 17), 30, 300)]:
+        exact = gaussian_epsilon(total_noise, delta)
+        assert exact <= ledger.epsilon(delta) <= 1.01 * exact
+        assert ledger.epsilon(delta) <= ledger.epsilon_ahead(delta) <= 1.15 * exact
+
+
+def test_each_bound_is_named_and_a_smaller_delta_never_costs_less():
+    ledger = Ledger([Entry(0.01, 1.0, 10_000)])
+    bounds = [ledger.bound(10.0**-digits) for digits in range(4, 20)]
+    assert bounds == sorted(bounds)
+    assert "PLD" in bounds[0].source and "RDP" in bounds[-1].source
+    assert "closed form" in Ledger([Entry(1.0, 300.0, 100_000)]).bound(1e-12).source
+    oracle = RDPAccountant()
+    oracle.history = [(1.0, 0.01, 10_000)]
+    assert bounds[-1].epsilon == pytest.approx(oracle.get_epsilon(1e-19), rel=0.02)
+
+
+def test_calibration_at_a_tiny_delta_finds_the_noise_of_the_closed_form():
+    budget = Budget(PrivacySettings(delta=1e-15, max_grad_norm=1, target_epsilon=3))
+    noise = budget.replan(dataset_size=10, expected_batch_size=10, steps_left=100_000).noise_multiplier
+    assert 2.99 < gaussian_epsilon(noise / math.sqrt(100_000), 1e-15) <= 3
+
+
+@pytest.mark.parametrize("noise", [0.01, 1e6, 1e300])
+@pytest.mark.parametrize("delta", [1e-5, 1e-200])
+def test_extreme_multipliers_have_a_bound(noise, delta):
+    ledger = Ledger([Entry(1.0, noise, 3)])
+    exact = gaussian_epsilon(noise / math.sqrt(3), delta) if noise < 1 else 0
+    assert exact <= ledger.epsilon(delta) <= ledger.epsilon_ahead(delta) < 1.01 * exact + 1e-3
+
+
+@pytest.mark.parametrize(("rate", "noise"), [(1.0, 2.0), (0.3, 0.1), (0.02, 1.0), (1e-4, 30.0)])
+def test_a_step_has_the_distribution_that_dp_accounting_gives_it(rate, noise):
+    grid = _distributions.choose_grid([Entry(rate, noise, 1)], 1024)
+    ours = _distributions.one_step(rate, noise, grid)
+    theirs = from_gaussian_mechanism(noise, sampling_prob=rate, value_discretization_interval=grid.spacing)
+    epsilons = np.minimum(np.arange(-2100, 2100) * grid.spacing, 700)
+    np.testing.assert_allclose(
+        *(step.get_delta_for_epsilon(epsilons) for step in (ours, theirs)), rtol=1e-7, atol=1e-20
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("varied", ["noise", "rate"])
+def test_many_kinds_of_step_are_overstated_by_under_a_percent(varied):
+    rates = np.linspace(0.1, 0.12 if varied == "rate" else 0.1, 80)
+    noises = np.linspace(3.0, 2.5 if varied == "noise" else 3.0, 80)
+    entries = [Entry(float(rate), float(noise), 2) for rate, noise in zip(rates, noises, strict=True)]
+    grid = _distributions.choose_grid(entries, 1 << 16)
+    unrounded = _distributions.composed(tuple(entries), grid).get_epsilon_for_delta(1e-5)
+    ledger = Ledger(entries)
+    assert unrounded <= ledger.epsilon(1e-5) <= 1.01 * unrounded
+    assert ledger.epsilon(1e-5) <= ledger.epsilon_ahead(1e-5) <= 1.1 * unrounded
+
+
+@pytest.mark.slow
+def test_a_schedule_of_the_noise_composes_no_more_late_than_early(monkeypatch):
+    calls, compose = [], PrivacyLossDistribution.compose
+    monkeypatch.setattr(PrivacyLossDistribution, "compose", lambda *parts: calls.append(1) or compose(*parts))
+    budget, counts = Budget(PrivacySettings(delta=1e-5, max_grad_norm=1, noise_multiplier=4.0)), []
+    budget.replan(dataset_size=100, expected_batch_size=5, steps_left=1000)
+    for step in range(400):
+        budget.noise_multiplier = 4 - step / 800
+        budget.spend(budget.next_step())
+        shown = budget.live_epsilon
+        counts.append(len(calls))
+    assert len(budget.ledger.entries) == 400 and budget.epsilon <= shown <= 1.1 * budget.epsilon
+    assert 0 < counts[-1] - counts[-51] <= 2 * counts[49]
+
+
+def test_a_long_calibration_shows_its_progress(monkeypatch, capsys):
+    assert _calibration.least_noise(lambda noise, points: 6 / noise, 3) == pytest.approx(2, rel=1e-3)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(_calibration, "_QUIET_SECONDS", 0)
+    _calibration.least_noise(lambda noise, points: 6 / noise, 3)
+    assert "Calibrating the noise for epsilon 3" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_calibration_on_a_large_dataset_meets_its_target_with_few_fine_grids():
+    grids = []
+
+    def spent(noise, points):
+        grids.append((noise, points))
+        return Ledger([Entry(1e-4, noise, 100_000)]).bound(1e-8, points=points).epsilon
+
+    assert 2.99 < spent(_calibration.least_noise(spent, 3), 1 << 16) <= 3
+    assert len({noise for noise, points in grids if points == 1 << 16}) <= 2

@@ -1,7 +1,6 @@
 """What has been spent, and the noise at which the rest will be."""
 
 import math
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -14,14 +13,13 @@ from lightning_persample.privacy._settings import (
     check_non_negative,
     check_positive,
 )
-from lightning_persample.privacy.accounting._accountant import LEAST_NOISE
+from lightning_persample.privacy.accounting._accountant import FINE, MOST_NOISE
+from lightning_persample.privacy.accounting._calibration import least_noise
+from lightning_persample.privacy.accounting._entry import Entry
 from lightning_persample.privacy.accounting._ledger import Ledger
 
-_MOST_NOISE = 1e6
 # A plan that ends above this share of the target has used it up.
 _NEARLY_ALL = 0.99
-# The live epsilon is that of a step count rounded up to this many binary digits.
-_LIVE_DIGITS = 4
 
 
 @dataclass(frozen=True)
@@ -37,8 +35,14 @@ class Plan:
     def sample_rate(self) -> float:
         return sample_rate(self.expected_batch_size, self.dataset_size)
 
+    def entry(self, steps: int = 1) -> Entry:
+        """What the ledger holds of `steps` steps under this plan."""
+        return Entry(self.sample_rate, self.noise_multiplier, steps)
+
 
 class Budget:
+    """The ledger, and the plan for the steps to come. With `target_epsilon`, it refuses a step past the plan."""
+
     def __init__(self, settings: PrivacySettings) -> None:
         self.settings = settings
         self.ledger = Ledger()
@@ -80,15 +84,14 @@ class Budget:
     @property
     def live_epsilon(self) -> float:
         """A cheap figure for each step: never below `epsilon`, some percent above at most, and exact at the end."""
-        if self.plan is None or not self.steps:
+        if self.plan is None or not self.steps or self.plan.last_step == self.steps:
             return self.epsilon
-        *_, (rate, noise, done) = self.ledger.entries
-        stride = 1 << max(done.bit_length() - _LIVE_DIGITS, 0)
-        ahead = self.ledger.after(rate, noise, -done % stride).epsilon(self.settings.delta, quick=True)
-        if self.plan.last_step is not None and self.plan.last_step >= self.steps:
+        ahead = self.ledger.epsilon_ahead(self.settings.delta)
+        # Under a schedule of the noise, the final figure would change at every step.
+        if (self.plan.last_step or 0) > self.steps and self._noise == self.settings.noise_multiplier:
             ahead = min(ahead, self._final_epsilon(self.plan))
         self._shown = max(self._shown, ahead)
-        return self.epsilon if self.plan.last_step == self.steps else self._shown
+        return self._shown
 
     def replan(self, *, dataset_size: int, expected_batch_size: float, steps_left: int | None) -> Plan:
         """Fix the rate and the noise for a fit with `steps_left` steps to run, or `None` for no set length."""
@@ -113,11 +116,11 @@ class Budget:
         return self.plan
 
     def spend(self, plan: Plan) -> None:
-        self.ledger = self.ledger.after(plan.sample_rate, plan.noise_multiplier)
+        self.ledger.add(plan.entry())
 
-    def _final_epsilon(self, plan: Plan) -> float:
-        steps = (plan.last_step or 0) - self.steps
-        return self.ledger.after(plan.sample_rate, plan.noise_multiplier, steps).epsilon(self.settings.delta)
+    def _final_epsilon(self, plan: Plan, points: int = FINE) -> float:
+        rest = plan.entry((plan.last_step or 0) - self.steps)
+        return self.ledger.bound(self.settings.delta, then=rest, points=points).epsilon
 
     def _noise_for_target(self, dataset_size: int, size: float, last_step: int | None, steps_left: int | None) -> float:
         target, before = self.settings.target_epsilon or 0.0, self.plan
@@ -135,8 +138,8 @@ class Budget:
                 f"are left for target_epsilon={target:g}. Shorten the fit or raise total_steps."
             )
 
-        def spent(noise: float) -> float:
-            return self._final_epsilon(Plan(dataset_size, size, noise, last_step))
+        def spent(noise: float, points: int = FINE) -> float:
+            return self._final_epsilon(Plan(dataset_size, size, noise, last_step), points)
 
         # Keeping the noise when nothing has changed is what lets a resumed run equal an unbroken one.
         if (
@@ -145,10 +148,10 @@ class Budget:
             and target * _NEARLY_ALL <= spent(before.noise_multiplier) <= target
         ):
             return before.noise_multiplier
-        noise = _least_noise(spent, target)
+        noise = least_noise(spent, target)
         if noise is None:
             raise PrivacyError(
-                f"No noise multiplier up to {_MOST_NOISE:g} keeps {last_step - self.steps} more steps within "
+                f"No noise multiplier up to {MOST_NOISE:g} keeps {last_step - self.steps} more steps within "
                 f"target_epsilon={target:g} at delta={self.settings.delta:g}, with {self.epsilon:.4g} already spent. "
                 "Raise target_epsilon or delta."
             )
@@ -187,28 +190,3 @@ class Budget:
         if not (self.steps and other.steps) or self.ledger == other.ledger:
             return self.steps > other.steps
         return (self.epsilon, self.steps) > (other.epsilon, other.steps)
-
-
-def _least_noise(spent: Callable[[float], float], target: float) -> float | None:
-    """Nearly the least multiplier for which `spent` is within `target`. Only a value seen to be within is returned."""
-    from scipy.optimize import brentq
-
-    within = []
-
-    def excess(log_noise: float) -> float:
-        noise = math.exp(log_noise)
-        epsilon = spent(noise)
-        if epsilon <= target:
-            within.append(noise)
-        return math.log(min(max(epsilon / target, 1e-9), 1e9))
-
-    # Small multipliers are the slow ones to account, so approach them in short strides.
-    point, too_little = 0.0, excess(0.0) > 0
-    while True:
-        previous, point = point, point + (1.0 if too_little else -0.35)
-        if not LEAST_NOISE <= math.exp(point) <= _MOST_NOISE:
-            break
-        if (excess(point) > 0) != too_little:
-            brentq(excess, previous, point, xtol=1e-4)
-            break
-    return min(within, default=None)

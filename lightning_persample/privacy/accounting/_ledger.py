@@ -1,44 +1,115 @@
 """The record of every step that has been released."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from lightning_persample.privacy._errors import PrivacyError
 from lightning_persample.privacy._settings import check_count, check_non_negative, check_number
 from lightning_persample.privacy.accounting import _accountant
-from lightning_persample.privacy.accounting._accountant import Entry
+from lightning_persample.privacy.accounting._accountant import FEW_KINDS, FINE, MOST_NOISE, Bound
+from lightning_persample.privacy.accounting._entry import Entry
 
 # The whole stored state. Version 2 adds delta, the unit, the isolation and the clipping of each phase.
 VERSION = 2
 # The ledger inside it, which a run's summary also holds by itself.
 _LEDGER_VERSION = 1
+# Past the first few kinds of step, rates are rounded up and multipliers down, to one of this many values an octave.
+_VALUES_PER_OCTAVE = 128
+# The live epsilon is that of a step count rounded up to this many binary digits.
+_LIVE_DIGITS = 4
+
+# The steps taken at each rate and multiplier.
+_Totals = dict[tuple[float, float], int]
 
 
-@dataclass(frozen=True)
 class Ledger:
-    entries: tuple[Entry, ...] = ()
+    """The entries in order, and their totals by kind, which keep the cost of a step or an epsilon from growing."""
+
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self.steps = 0
+        self._entries: list[Entry] = []
+        self._before_last: _Totals = {}
+        for entry in entries:
+            self.begin(entry)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ledger) and self._entries == other._entries
+
+    def __repr__(self) -> str:
+        return f"Ledger({self._entries})"
 
     @property
-    def steps(self) -> int:
-        return sum(entry.steps for entry in self.entries)
+    def entries(self) -> tuple[Entry, ...]:
+        return tuple(self._entries)
+
+    def begin(self, entry: Entry) -> None:
+        """Add an entry of its own."""
+        if self._entries:
+            _count(self._before_last, self._entries[-1])
+        self._entries.append(entry)
+        self.steps += entry.steps
+
+    def add(self, entry: Entry) -> None:
+        """Add steps, to the last entry if they are of its kind."""
+        if self._continues(entry):
+            self._entries[-1] = entry._replace(steps=self._entries[-1].steps + entry.steps)
+            self.steps += entry.steps
+        elif entry.steps:
+            self.begin(entry)
 
     def after(self, sample_rate: float, noise_multiplier: float, steps: int = 1) -> "Ledger":
-        """This ledger with `steps` more steps."""
-        earlier = self.entries
-        if earlier and earlier[-1][:2] == (sample_rate, noise_multiplier):
-            earlier, steps = earlier[:-1], earlier[-1].steps + steps
-        return Ledger((*earlier, Entry(sample_rate, noise_multiplier, steps))) if steps else self
+        """A copy with `steps` more steps."""
+        ledger = Ledger(self._entries)
+        ledger.add(Entry(sample_rate, noise_multiplier, steps))
+        return ledger
 
-    def epsilon(self, delta: float, *, quick: bool = False) -> float:
+    def epsilon(self, delta: float) -> float:
+        return self.bound(delta).epsilon
+
+    def bound(self, delta: float, *, then: Entry | None = None, points: int = FINE, group_size: int = 1) -> Bound:
+        """Epsilon and where it comes from, for these steps and the further ones in `then`."""
+        entries = self._for_accountant(then)
         # A new entry can refine the accountant's grid, and epsilon must not fall when it does.
-        return max(_accountant.epsilon(entries, delta, quick=quick) for entries in (self.entries[:-1], self.entries))
+        parts = (entries[:-1], entries) if group_size == 1 else (entries,)
+        return max(_accountant.epsilon(part, delta, points=points, group_size=group_size) for part in parts)
+
+    def epsilon_ahead(self, delta: float) -> float:
+        """A quick bound that also covers the next few steps, so that most calls find it in a cache."""
+        if not self._entries:
+            return 0.0
+        last = self._entries[-1]
+        rate, noise = _kind(self._before_last, last)
+        # Steps ahead are a small share of those that cost about as much, whichever entry they are in.
+        alike = last.steps + sum(n for (q, s), n in self._before_last.items() if 1.1 * q >= rate and s <= 1.1 * noise)
+        stride = 1 << max(alike.bit_length() - _LIVE_DIGITS, 0)
+        steps = last.steps + self._before_last.get((rate, noise), 0)
+        totals = self._before_last | {(rate, noise): steps + -steps % stride}
+        return _accountant.epsilon(tuple(_as_entries(totals)), delta, quick=True).epsilon
+
+    def attack_rates(self, false_positive_rates: Sequence[float]) -> list[float]:
+        return _accountant.attack_rates(self._for_accountant(None), false_positive_rates)
+
+    def _continues(self, entry: Entry) -> bool:
+        return bool(self._entries) and self._entries[-1]._replace(steps=entry.steps) == entry
+
+    def _for_accountant(self, then: Entry | None) -> tuple[Entry, ...]:
+        """The totals of the earlier entries, and the last entry as it is."""
+        totals, last = self._before_last, self._entries[-1:]
+        if then is not None and self._continues(then):
+            last = [then._replace(steps=last[0].steps + then.steps)]
+        elif then is not None and then.steps:
+            totals = dict(totals)
+            for entry in last:
+                _count(totals, entry)
+            last = [then]
+        return (*_as_entries(totals), *last)
 
     @classmethod
     def composed(cls, ledgers: Iterable["Ledger"]) -> "Ledger":
         """The ledger of several runs on the same data, whose noise was independent."""
-        return cls(tuple(entry for ledger in ledgers for entry in ledger.entries))
+        return cls(entry for ledger in ledgers for entry in ledger.entries)
 
     def state_dict(self) -> dict[str, Any]:
         return {"version": _LEDGER_VERSION, "entries": [list(entry) for entry in self.entries], "steps": self.steps}
@@ -47,10 +118,30 @@ class Ledger:
     def from_state_dict(cls, state: Any) -> "Ledger":
         with reading_ledger():
             check_version(state, _LEDGER_VERSION)
-            ledger = cls(tuple(_read_entry(*entry) for entry in state["entries"]))
+            ledger = cls(_read_entry(*entry) for entry in state["entries"])
             if ledger.steps != state["steps"]:
                 raise ValueError(f"its entries hold {ledger.steps} steps, and it claims {state['steps']!r}.")
             return ledger
+
+
+def _kind(totals: _Totals, entry: Entry) -> tuple[float, float]:
+    """The rate and multiplier that `entry` is counted under. Rounding them can only raise epsilon."""
+    rate, noise = entry.sample_rate, entry.noise_multiplier
+    if (rate, noise) in totals or len(totals) < FEW_KINDS or noise == 0:
+        return rate, noise
+    usual_rate = next(iter(totals))[0]
+    if rate != usual_rate:
+        rate = 2 ** (math.ceil(math.log2(rate) * _VALUES_PER_OCTAVE) / _VALUES_PER_OCTAVE)
+    return rate, 2 ** (math.floor(math.log2(min(noise, MOST_NOISE)) * _VALUES_PER_OCTAVE) / _VALUES_PER_OCTAVE)
+
+
+def _count(totals: _Totals, entry: Entry) -> None:
+    kind = _kind(totals, entry)
+    totals[kind] = totals.get(kind, 0) + entry.steps
+
+
+def _as_entries(totals: _Totals) -> list[Entry]:
+    return [Entry(rate, noise, steps) for (rate, noise), steps in totals.items()]
 
 
 def _read_entry(sample_rate: Any, noise_multiplier: Any, steps: Any) -> Entry:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
-from importlib.metadata import version
 from typing import Any
 
 from lightning_persample.privacy._settings import (
@@ -107,8 +106,9 @@ class History:
 
     def report(self, budget: Budget, bound: float) -> PrivacyReport:
         settings, plan = budget.settings, budget.plan
+        spent = budget.ledger.bound(settings.delta)
         return PrivacyReport(
-            epsilon=budget.epsilon,
+            epsilon=spent.epsilon,
             delta=settings.delta,
             steps=budget.steps,
             noise_multiplier=budget.noise_multiplier,
@@ -123,7 +123,7 @@ class History:
             graph_steps=self.graph_steps,
             unverified_steps=self.unverified_steps,
             entries=tuple((entry.sample_rate, entry.noise_multiplier, entry.steps) for entry in budget.ledger.entries),
-            accountant=f"privacy loss distribution (PLD) accountant of dp-accounting {version('dp-accounting')}",
+            accountant=spent.source,
             unit=self.unit,
             isolation=self.isolation,
             compared=tuple(self.compared),

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from lightning_persample.privacy.accounting._accountant import Entry
+from lightning_persample.privacy.accounting._entry import Entry
 
 
 class Clipping(NamedTuple):
