@@ -33,7 +33,7 @@ hydra:
     dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   callbacks:
     sweep:
-      _target_: lightning_persample.cli._sweep.SweepStart
+      _target_: lightning_persample.cli._start.ClaimFolder
   help:
     app_name: lightning-persample
     header: |

@@ -3,22 +3,25 @@
 import hashlib
 import inspect
 import os
+import sys
 import types
 import typing
-import zipfile
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, cast
 
 from hydra.utils import get_object, instantiate
 from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from omegaconf import DictConfig
 
 from lightning_persample import DifferentialPrivacy, PerSampleStrategy
 
+from ._checkpoints import AtomicCheckpointIO
+from ._epoch_lines import EpochLines
 from ._errors import ConfigError, blaming
-from ._place import CHECKPOINTS, Place
+from ._place import Place
 
 SEED_VARIABLE = "LIGHTNING_PERSAMPLE_SEED"
 # The Trainer takes any whole number for these, and divides by it once the fit is under way.
@@ -90,7 +93,9 @@ def _secret_seed(place: Place) -> int | None:
 
 
 def build_trainer(config: DictConfig, place: Place, callbacks: list[Callback], loggers: list[Logger]) -> Trainer:
-    node = config.trainer
+    node = config.get("trainer")
+    if not node or not isinstance(node, DictConfig):
+        raise ConfigError("trainer is empty: choose one with trainer=<name>.")
     for name in ("callbacks", "logger"):
         if name in node:
             raise ConfigError(f"trainer.{name} is filled in by the command: use the top-level key {name}.")
@@ -98,11 +103,18 @@ def build_trainer(config: DictConfig, place: Place, callbacks: list[Callback], l
         if isinstance(value := node.get(name), int) and value < 1:
             raise ConfigError(f"trainer.{name} must be 1 or more; got {value}.")
 
+    shows_progress = node.get("enable_progress_bar") is not False and not node.get("barebones")
+    if shows_progress and not sys.stdout.isatty() and not any(isinstance(c, ProgressBar) for c in callbacks):
+        callbacks = [*callbacks, EpochLines()]
+
     def make(**changes: Any) -> Trainer:
         # As a partial, so that Hydra does not copy the callbacks and loggers through a config.
         partial = build("trainer", node, object, _partial_=True)
         with blaming("trainer"):
-            return partial(callbacks=list(callbacks), logger=loggers, default_root_dir=place.folder, **changes)
+            trainer = partial(callbacks=list(callbacks), logger=loggers, default_root_dir=place.folder, **changes)
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+        return trainer
 
     trainer = make()
     if trainer.world_size == 1:
@@ -124,14 +136,5 @@ def build_trainer(config: DictConfig, place: Place, callbacks: list[Callback], l
     return trainer
 
 
-def find_checkpoint(resume: Any, place: Place) -> Path | None:
-    if resume is None:
-        return None
-    path = place.start / Path(str(resume)).expanduser()
-    if path.is_dir():
-        path = path / CHECKPOINTS / "last.ckpt"
-    if not path.is_file():
-        raise ConfigError(f"resume={resume}: there is no checkpoint at {path}.")
-    if not zipfile.is_zipfile(path):
-        raise ConfigError(f"resume={resume}: {path} is not a checkpoint, or was cut short.")
-    return path
+def find_callback(trainer: Trainer, kind: type) -> Any:
+    return next((callback for callback in vars(trainer)["callbacks"] if isinstance(callback, kind)), None)

@@ -1,5 +1,8 @@
 """Telling a mistake in the settings, which needs a line, from a fault in code, which needs its stack."""
 
+import os
+import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,6 +24,26 @@ def explains_itself(error: BaseException) -> bool:
 
 def describe(error: BaseException) -> str:
     return str(error) if explains_itself(error) else f"{type(error).__name__}: {error}"
+
+
+def print_failure(error: Exception, message: str | None) -> None:
+    """Prints ``message``, or the error's stack if there is none or the user has asked for stacks."""
+    if message is None or os.environ.get("HYDRA_FULL_ERROR") == "1":
+        traceback.print_exception(error)
+    else:
+        print(f"Error: {message}\n(HYDRA_FULL_ERROR=1 shows the stack.)", file=sys.stderr)
+
+
+@contextmanager
+def exiting_on_mistakes() -> Iterator[None]:
+    """Ends the whole command, a sweep included, if the code inside finds a mistake in the settings."""
+    try:
+        yield
+    except Exception as error:
+        if not explains_itself(error):
+            raise
+        print_failure(error, describe(error))
+        sys.exit(1)
 
 
 @contextmanager

@@ -7,33 +7,38 @@ from typing import Any
 
 
 def main() -> None:
-    """Run the command on ``sys.argv``. Exits with status 1 if any job failed."""
+    """Run the command on ``sys.argv``. Exits with a status other than 0 if any job failed or was stopped."""
     import hydra
 
-    from ._sweep import SweepStart, report_sweep
+    from ._signals import INTERRUPTED, exiting_on_sigterm
+    from ._start import command_scope
 
     # As under `python -m`, so that a `_target_` can name a module in the current directory.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    SweepStart.folder = None
     try:
-        hydra.main("pkg://lightning_persample.conf", "config", version_base="1.3")(_task)()
-    finally:
-        # Hydra's own end-of-sweep hook is skipped after an interrupt, and the jobs so far have still spent privacy.
-        succeeded = SweepStart.folder is None or report_sweep(SweepStart.folder)
-    if not succeeded:
-        sys.exit(1)
+        with exiting_on_sigterm(), command_scope():
+            hydra.main("pkg://lightning_persample.conf", "config", version_base="1.3")(_task)()
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
 
 
 def _task(config: Any) -> float:
-    """Returns the job's metric for a sweeper. NaN stands for a failure, since an exception would end the sweep."""
+    """Returns the job's metric for a sweeper. A failure is not raised, since that would end the sweep."""
+    from hydra.core.hydra_config import HydraConfig
+
+    from ._errors import exiting_on_mistakes
     from ._job import run_job
     from ._place import Place
 
-    place = Place.current()
-    summary = run_job(config, place)
+    place, sweeper = Place.current(), HydraConfig.get().sweeper
+    with exiting_on_mistakes():
+        summary = run_job(config, place)
     if summary["status"] != "finished" and place.sweep is None:
         sys.exit(1)
-    value = summary.get(summary["metric"])
-    return math.nan if value is None else value
+    if summary["status"] == "finished" and (value := summary.get(summary["metric"])) is not None:
+        return value
+    if place.sweep is not None and "optuna" in sweeper._target_:  # which stops at NaN, so it gets the worst score
+        return -math.inf if "maximize" in str(sweeper.direction) else math.inf
+    return math.nan

@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
+from lightning.pytorch.utilities import rank_zero_only
 from omegaconf import OmegaConf
 
+from ._errors import ConfigError
+
 CHECKPOINTS = "checkpoints"
+
+
+def keeps_the_records() -> bool:
+    """Whether this is the first rank. Several ranks run the command under torchrun or srun, or on several nodes."""
+    return rank_zero_only.rank == 0 and os.environ.get("NODE_RANK", "0") == "0"
+
+
+def check_path(key: str, path: Path) -> None:
+    if "::" in str(path):
+        raise ConfigError(f"{key}: Lightning reads the '::' in {path} as a chain of URLs. Choose a path without it.")
 
 
 @dataclass(frozen=True)

@@ -1,40 +1,68 @@
 """What a job has done so far, kept on disk so that it outlives a spawned, failed or killed process."""
 
 import json
+import multiprocessing
+import uuid
 from pathlib import Path
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_persample import DifferentialPrivacy, PerSampleGradients
+from lightning_persample._files import write_json, write_text
 
+from . import _summary
+from ._build import find_callback
 from ._errors import describe, explains_itself
-from ._files import write_json
+from ._signals import TERMINATED, exit_if_terminated
 
-FILE_NAME = "progress.json"
-
-
-def find_callback(trainer: Trainer, kind: type) -> Any:
-    return next((callback for callback in vars(trainer)["callbacks"] if isinstance(callback, kind)), None)
+VERSION = 1
 
 
 class Progress(Callback):
-    """Notes each step before the optimizer takes it, so the file is never behind a checkpoint or a log."""
+    """Notes each step before the optimizer takes it, so the file is never behind a checkpoint or a log.
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / FILE_NAME
+    The folder's earlier record stays as it is until training starts. The steps in it that the resumed checkpoint
+    lacks are then carried along as ``discarded``.
+    """
+
+    def __init__(self, folder: Path, opening: dict[str, Any]) -> None:
+        self.earlier: dict[str, Any] | None = None  # the summary of the run that this one resumes
+        self._folder, self._opening = folder, opening
+        self._attempt = uuid.uuid4().hex
         self._state: dict[str, Any] = {}
 
     def read(self) -> dict[str, Any]:
-        if not self._state and self._path.exists():
-            return json.loads(self._path.read_text(encoding="utf-8"))
-        return self._state
+        """This job's latest note, from whichever process trained. It is empty if training never started."""
+        path = self._folder / _summary.PROGRESS_FILE_NAME
+        if self._state or not path.exists():
+            return self._state
+        state = json.loads(path.read_text(encoding="utf-8"))
+        return state if state.get("attempt") == self._attempt else {}
 
-    def clear(self) -> None:
-        self._path.unlink(missing_ok=True)
+    def take_refusal(self) -> str | None:
+        """A spawned rank's error arrives as the text of its stack, so the rank leaves the message itself in a file."""
+        if not self._refusal.exists():
+            return None
+        message = self._refusal.read_text(encoding="utf-8")
+        self._refusal.unlink()
+        return message
+
+    @property
+    def _refusal(self) -> Path:
+        return self._folder / f".refusal-{self._attempt}"
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        exit_if_terminated()
+        self._note(trainer, steps=trainer.global_step)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         self._note(trainer, steps=trainer.global_step + 1, validated=False)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        # Under manual optimization a gradient can be released without an optimizer step.
+        self._note(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
@@ -47,14 +75,27 @@ class Progress(Callback):
         self._note(trainer, steps=trainer.global_step, method=method, needs_validation=stale)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if explains_itself(exception) and trainer.is_global_zero:
-            self._state = {**self.read(), "refusal": describe(exception)}
-            write_json(self._path, self._state)
+        if isinstance(exception, SIGTERMException):
+            exception.code = TERMINATED  # Lightning's is 0, also in a spawned rank, whose parent then waits for ever
+        elif explains_itself(exception) and trainer.is_global_zero and multiprocessing.parent_process() is not None:
+            write_text(self._refusal, describe(exception))
+        # Spawned ranks must not go on spending after their parent has written the summary.
+        for rank in getattr(trainer.strategy.launcher, "procs", []):
+            if isinstance(rank, multiprocessing.process.BaseProcess):
+                rank.kill()
+                rank.join()
 
     def _note(self, trainer: Trainer, **changes: Any) -> None:
-        self._state.update(changes)
-        privacy = find_callback(trainer, DifferentialPrivacy)
-        if privacy is not None:
-            self._state.update(ledger=privacy._dpsgd.budget.ledger.state_dict(), delta=privacy._dpsgd.settings.delta)
-        if trainer.is_global_zero:
-            write_json(self._path, self._state)
+        first = not self._state
+        state = {"version": VERSION, "attempt": self._attempt, "steps": trainer.global_step, **self._state, **changes}
+        if (privacy := find_callback(trainer, DifferentialPrivacy)) is not None:
+            state["ledger"] = privacy.state_dict()["ledger"]
+            if first:
+                state["delta"] = privacy.report().delta
+        if first:
+            state["discarded"] = _summary.discarded(self.earlier, state)
+        if trainer.is_global_zero and state != self._state:
+            write_json(self._folder / _summary.PROGRESS_FILE_NAME, state)
+        self._state = state
+        if trainer.is_global_zero and first:
+            write_json(self._folder / _summary.FILE_NAME, self._opening)

@@ -1,57 +1,69 @@
 """What a sweep leaves beside its jobs: a table, a figure, and the epsilon of all of them together."""
 
 import csv
+import io
+import json
 import math
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from hydra.experimental.callback import Callback
-from omegaconf import DictConfig
-
+from lightning_persample._files import write_json, write_text
 from lightning_persample.privacy.accounting._ledger import Ledger
 from lightning_persample.tracking._plots import plot_sweep
 
 from . import _summary
-from ._files import write_json
+from ._errors import blaming
 
+FILE_NAME = "sweep.json"
 VERSION = 1
-# Jobs that differ only in these are points on one curve of quality against epsilon.
-ALONG_A_CURVE = {"privacy.target_epsilon", "privacy.noise_multiplier", "seed"}
+# A sweep over one of these is drawn against epsilon.
+SET_EPSILON = {"privacy.target_epsilon", "privacy.noise_multiplier"}
 
 Job = dict[str, Any]
 
 
-class SweepStart(Callback):
-    """Tells the command where its sweep is. The jobs cannot, as a launcher may run them in other processes."""
+def reported_jobs(folder: Path) -> dict[str, Job]:
+    """The jobs in the sweep's own file, by the name of their folder."""
+    if not (path := folder / FILE_NAME).exists():
+        return {}
+    with blaming(f"{path} cannot be read"):
+        sweep = json.loads(path.read_text(encoding="utf-8"))
+        if sweep["version"] != VERSION:
+            raise ValueError(f"it has format version {sweep['version']}; this release reads version {VERSION}.")
+        return {job["folder"]: job for job in sweep["jobs"]}
 
-    folder: ClassVar[Path | None] = None
 
-    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        SweepStart.folder = Path(config.hydra.sweep.dir).absolute()
+def recorded_jobs(folder: Path) -> list[Job]:
+    """The summary of each job under ``folder``, with its own folder's name. Deleting a job does not undo its cost."""
+    jobs = reported_jobs(folder)
+    seen: set[Path] = set()
+    for place in sorted(path.parent for path in folder.rglob(_summary.FILE_NAME)):
+        # A file of that name further down in a job's folder is the user's own.
+        if seen.isdisjoint(place.parents) and (job := _summary.read_summary(place)) is not None:
+            if place != folder or job["job"] is not None:
+                seen.add(place)
+            if job["job"] is not None:
+                jobs[str(place.relative_to(folder))] = job
+    return sorted(({**job, "folder": name} for name, job in jobs.items()), key=lambda job: job["job"])
 
 
 def report_sweep(folder: Path) -> bool:
     """Write and print the results of the jobs under ``folder``. Returns whether all of them finished."""
-    found = {path.parent: path for path in folder.rglob(_summary.FILE_NAME)}
-    # A file of that name further down in a job's folder is the user's own.
-    paths = [path for place, path in found.items() if found.keys().isdisjoint(place.parents)]
-    jobs = [{**_summary.read_summary(path), "folder": str(path.parent.relative_to(folder))} for path in paths]
-    jobs = sorted((job for job in jobs if job["job"] is not None), key=lambda job: job["job"])
+    jobs = recorded_jobs(folder)
     if not jobs:
         return True
     epsilon, delta = _composed(jobs)
-    metric, varied = jobs[0]["metric"], _varied(jobs)
-    columns = ["status", "epsilon", "noise_multiplier", "steps", metric]
+    metric, varied = next((job["metric"] for job in jobs if job["metric"]), None), _varied(jobs)
+    columns = ["status", "epsilon", "noise_multiplier", "steps", *([metric] if metric else [])]
     table = [["job", "overrides", *columns]]
     table += [[job["job"], " ".join(own), *map(job.get, columns)] for job, own in zip(jobs, varied, strict=True)]
-    write_json(folder / "sweep.json", {"version": VERSION, "composed_epsilon": epsilon, "delta": delta, "jobs": jobs})
-    with (folder / "sweep.csv").open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows(map(_spreadsheet_cell, row) for row in table)
-    labels = [" ".join(item for item in own if _key(item) not in ALONG_A_CURVE) for own in varied]
-    curves = [{**job, "label": label} for job, label in zip(jobs, labels, strict=True)]
-    # Rounded up, as a bound must be.
-    shown = math.ceil(epsilon * 1000) / 1000 if math.isfinite(epsilon) else epsilon
-    plot_sweep(curves, folder / "sweep.png", metric, shown)
+    write_json(folder / FILE_NAME, {"version": VERSION, "composed_epsilon": epsilon, "delta": delta, "jobs": jobs})
+    sheet = io.StringIO()
+    csv.writer(sheet).writerows(map(_spreadsheet_cell, row) for row in table)
+    write_text(folder / "sweep.csv", sheet.getvalue())
+    shown = _summary.rounded_up(epsilon)
+    if metric:
+        _plot(jobs, varied, folder / "sweep.png", metric, shown)
 
     failed = [job for job in jobs if job["status"] != "finished"]
     lines = ["", _aligned(table), ""]
@@ -73,12 +85,38 @@ def report_sweep(folder: Path) -> bool:
 def _composed(jobs: list[Job]) -> tuple[float, float | None]:
     """Epsilon at the smallest of the jobs' deltas. A job that failed counts with the steps that it took."""
     delta = min((job["delta"] for job in jobs if job["private"]), default=None)
-    if any(job["steps"] and not job["private"] for job in jobs):
-        return math.inf, delta
+    ledger = Ledger.composed(map(_summary.all_steps, jobs))
     if delta is None:
-        return 0.0, None
-    ledger = Ledger.composed(Ledger.from_state_dict(job["ledger"]) for job in jobs if job["private"])
+        return (math.inf if ledger.steps else 0.0), None
     return ledger.epsilon(delta), delta
+
+
+def _plot(jobs: list[Job], varied: list[list[str]], path: Path, metric: str, epsilon: float) -> None:
+    """Draws the metric against one setting that varies. The others name the curves, and seeds are repeats."""
+    settings = [{override_key(item): item.partition("=")[2] for item in own} for own in varied]
+    values = {key: {own.get(key) for own in settings} for own in settings for key in own}
+
+    def suitability(key: str) -> tuple[bool, bool, int]:
+        return key != "seed", all(isinstance(_number(value), float) for value in values[key]), len(values[key])
+
+    against = None if not values or values.keys() & SET_EPSILON else max(values, key=suitability)
+    points = [
+        {
+            **job,
+            "label": " ".join(item for item in items if override_key(item) not in {against, "seed", *SET_EPSILON}),
+            "setting": _number(own.get(against or "", "default")),
+        }
+        for job, items, own in zip(jobs, varied, settings, strict=True)
+    ]
+    plot_sweep(points, path, metric, epsilon, against)
+
+
+def _number(text: Any) -> Any:
+    """The finite number that ``text`` spells, or else ``text``."""
+    try:
+        return float(text) if math.isfinite(float(text)) else text
+    except (TypeError, ValueError):
+        return text
 
 
 def _varied(jobs: list[Job]) -> list[list[str]]:
@@ -87,7 +125,7 @@ def _varied(jobs: list[Job]) -> list[list[str]]:
     return [[item for item in job["overrides"] if item not in shared] for job in jobs]
 
 
-def _key(override: str) -> str:
+def override_key(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 

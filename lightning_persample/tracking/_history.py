@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
+from lightning_persample._files import plain, write_text
 from lightning_persample.tracking._keys import Histogram
 
 FILE_NAME = "history.jsonl"
@@ -25,6 +27,7 @@ class HistoryLogger(Logger):
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         super().__init__()
         self._folder = Path(folder)
+        self._repaired = False
 
     @property
     def name(self) -> str:
@@ -47,29 +50,48 @@ class HistoryLogger(Logger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        line = json.dumps({"version": VERSION, "step": step, "values": dict(metrics)}, default=_plain)
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with (self._folder / FILE_NAME).open("a", encoding="utf-8") as file:
-            # The break comes first, so that a line cut short by a kill does not swallow the resumed run's first.
-            file.write("\n" + line)
+        path = self._folder / FILE_NAME
+        if not self._repaired:  # a kill may have cut the last line short
+            write_text(path, whole_lines(self._folder))
+            self._repaired = True
+        values = {key: _plain(value) for key, value in metrics.items()}
+        with path.open("a", encoding="utf-8") as file:
+            file.write(_line({"version": VERSION, "step": step, "values": values}))
+
+
+def _line(row: Any) -> str:
+    return json.dumps(plain(row), default=str) + "\n"
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Histogram):
         return dataclasses.asdict(value)
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
-def read_history(folder: str | os.PathLike[str]) -> dict[str, dict[int, Any]]:
-    """Each key's values by step, in order of step. Where a resumed run repeated a step, the later value counts."""
+def _rows(folder: str | os.PathLike[str]) -> Iterator[Any]:
     path = Path(folder) / FILE_NAME
-    history: dict[str, dict[int, Any]] = {}
     for line in path.read_text(encoding="utf-8").splitlines() if path.exists() else []:
         with suppress(json.JSONDecodeError):  # cut short by a kill
             row = json.loads(line)
             if row["version"] != VERSION:
                 raise ValueError(f"{path} has format version {row['version']}; this release reads version {VERSION}.")
-            if row["step"] is not None:
-                for key, value in row["values"].items():
-                    history.setdefault(key, {})[row["step"]] = value
+            yield row
+
+
+def whole_lines(folder: str | os.PathLike[str]) -> str:
+    """The folder's history as strict JSON Lines, without any line that is empty or cut short."""
+    return "".join(map(_line, _rows(folder)))
+
+
+def read_history(folder: str | os.PathLike[str]) -> dict[str, dict[int, Any]]:
+    """Each key's values by step, in order of step. Where a resumed run repeated a step, the later value counts.
+
+    A value that was not finite is stored as null, and read as NaN.
+    """
+    history: dict[str, dict[int, Any]] = {}
+    for row in _rows(folder):
+        if row["step"] is not None:
+            for key, value in row["values"].items():
+                history.setdefault(key, {})[row["step"]] = math.nan if value is None else value
     return {key: dict(sorted(values.items())) for key, values in history.items()}

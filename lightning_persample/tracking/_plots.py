@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lightning_persample._files import replacing
 from lightning_persample.tracking import _keys as keys
 from lightning_persample.tracking._history import read_history
 
@@ -91,23 +92,31 @@ def plot_sweep(
     path: str | os.PathLike[str],
     metric: str = "val/accuracy",
     composed_epsilon: float | None = None,
+    against: str | None = None,
 ) -> Path | None:
     """Draws each job's `metric` against its `"epsilon"`, if any job has the metric.
 
-    Jobs with the same `"label"` share a line. A job with no finite epsilon is a reference line.
+    Jobs with the same `"label"` share a line. A job with no finite epsilon is a reference line. With `against`, the
+    name of what was swept, each job is drawn at its `"setting"` instead, which is a number or a text.
     """
     scored = [job for job in jobs if _is_finite(job.get(metric))]
     if not scored:
         return None
     private = [job for job in scored if _is_finite(job.get("epsilon"))]
+    placed = private if against is None else scored
+    places = [job["epsilon" if against is None else "setting"] for job in placed]
+    names = []
+    if not all(map(_is_finite, places)):
+        names = list(dict.fromkeys(places))
+        places = [names.index(place) for place in places]
     groups: dict[str, list[tuple[float, float]]] = {}
-    for job in private:
-        groups.setdefault(job.get("label") or "", []).append((job["epsilon"], job[metric]))
+    for job, place in zip(placed, places, strict=True):
+        groups.setdefault(job.get("label") or "", []).append((place, job[metric]))
     if len(groups) > len(COLOURS):  # as from a random search: too many to name, and no two to join
         groups = {"": [point for points in groups.values() for point in points]}
         joined = False
     else:
-        joined = True
+        joined = not names
     with _figure(Path(path), 4.2, 3.0 + 0.15 * len(groups)) as figure:
         axes = figure.subplots()
         lines = {}
@@ -116,9 +125,9 @@ def plot_sweep(
             if joined:
                 axes.plot(*_means(points), color=colour)
         for job in scored:
-            if job not in private:
+            if job not in placed:
                 lines["not private"] = axes.axhline(job[metric], color="0.35", linestyle="--", linewidth=1)
-        _epsilon_axis(axes, [job["epsilon"] for job in private], {job.get("delta") for job in private})
+        _sweep_axis(axes, against or _epsilon_label({job.get("delta") for job in private}), places, names)
         axes.set_ylabel(_metric_name(metric))
         axes.grid(True)
         if composed_epsilon is not None:
@@ -141,13 +150,13 @@ def _figure(path: Path, width: float, height: float) -> Iterator[Figure]:
     with style.context(["default", STYLE]):
         figure = Figure(figsize=(width, height), layout="constrained")
         yield figure
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=300)
+        with replacing(path) as file:
+            figure.savefig(file, dpi=300, format=path.suffix.lstrip("."))
 
 
 def _norms(axes: Axes, histograms: Series, median: Series, bound: Series) -> None:
     """One column a histogram, over the steps since the one before. Columns may differ in their bins."""
-    from matplotlib.colors import LinearSegmentedColormap, Normalize
+    from matplotlib.colors import LinearSegmentedColormap, PowerNorm
     from matplotlib.patheffects import withStroke
 
     columns = []
@@ -156,7 +165,8 @@ def _norms(axes: Axes, histograms: Series, median: Series, bound: Series) -> Non
         columns.append((edges, counts / (counts.sum() or 1)))
     densities = [shares / np.diff(edges) for edges, shares in columns]
     # Set by a typical column: at the start all norms are alike, and that peak would leave the rest pale.
-    scale = Normalize(0, 1.5 * np.median([density.max() for density in densities]) or 1)
+    # The square root keeps a small share visible.
+    scale = PowerNorm(0.5, 0, 1.5 * np.median([density.max() for density in densities]) or 1)
     colours = LinearSegmentedColormap.from_list("density", ["white", "#A6CEE8", "#3D8FC6", "#0B4A85"])
     ends = [step + 1 for step in histograms]
     starts = [max(2 * ends[0] - ends[1], 0) if len(ends) > 1 else 0, *ends[:-1]]
@@ -181,15 +191,11 @@ def _norms(axes: Axes, histograms: Series, median: Series, bound: Series) -> Non
 
 
 def _norm_range(columns: Sequence[tuple[np.ndarray, np.ndarray]], lines: Sequence[float]) -> tuple[float, float]:
-    """Holds the lines and the bulk of most columns. Noise leaves a little in the farthest bins, so not all of them."""
+    """Holds the lines and every bin with mass. A rare class has few samples, and norms far from all the others."""
     shown = [math.log10(value) for value in lines if value > 0]
-    bulks = [
-        edges[np.searchsorted(shares.cumsum(), [0.1, 0.9]) + np.arange(2)] for edges, shares in columns if shares.any()
-    ]
-    if bulks:
-        lows, highs = zip(*bulks, strict=True)
-        shown += [np.quantile(lows, 0.2), np.quantile(highs, 0.8)]
-    return 10 ** (min(shown, default=0) - 0.6), 10 ** (max(shown, default=0) + 0.6)
+    for edges, shares in columns:
+        shown += [*edges[:-1][shares > 0], *edges[1:][shares > 0]]
+    return 10 ** (min(shown, default=0) - 0.2), 10 ** (max(shown, default=0) + 0.2)
 
 
 def _needs_log_axis(values: Sequence[float]) -> bool:
@@ -228,21 +234,28 @@ def _quality(axes: Axes, values: Series, epsilons: Series, metric: str) -> str:
     return "Quality against privacy spent"
 
 
-def _epsilon_axis(axes: Axes, epsilons: Sequence[float], deltas: set[float | None]) -> None:
+def _epsilon_label(deltas: set[float | None]) -> str:
     delta = next(iter(deltas)) if len(deltas) == 1 else None
-    axes.set_xlabel("Privacy spent, ε" + (f" (δ = {delta:g})" if delta else ""))
-    if not epsilons:
+    return "Privacy spent, ε" + (f" (δ = {delta:g})" if delta else "")
+
+
+def _sweep_axis(axes: Axes, label: str, places: Sequence[float], names: Sequence[Any]) -> None:
+    axes.set_xlabel(_literal(label))
+    if names:
+        axes.set_xticks(range(len(names)), [_literal(name if isinstance(name, str) else f"{name:g}") for name in names])
+        axes.set_xlim(-0.5, len(names) - 0.5)
+    elif not places:
         axes.set_xticks([])
-    elif _needs_log_axis(epsilons):
+    elif _needs_log_axis(places):
         axes.set_xscale("log")
-        axes.set_xlim(min(epsilons) / 1.3, max(epsilons) * 1.3)
-        _plain_log_ticks(axes.xaxis, epsilons)
+        axes.set_xlim(min(places) / 1.3, max(places) * 1.3)
+        _plain_log_ticks(axes.xaxis, places)
 
 
 def _means(points: Sequence[tuple[float, float]]) -> tuple[list[float], list[float]]:
-    """Repeats of one setting, such as seeds, have the same epsilon: the line goes through their mean."""
-    epsilons = sorted({epsilon for epsilon, _ in points})
-    return epsilons, [float(np.mean([value for at, value in points if at == epsilon])) for epsilon in epsilons]
+    """Repeats of one setting, such as seeds, are at the same place: the line goes through their mean."""
+    places = sorted({place for place, _ in points})
+    return places, [float(np.mean([value for at, value in points if at == place])) for place in places]
 
 
 def _is_finite(value: Any) -> bool:

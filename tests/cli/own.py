@@ -10,16 +10,16 @@ from torch.utils.data import DataLoader
 
 
 class Regression(L.LightningModule):
-    def __init__(self, lr=0.1, fail_at=None, die_at=None, batch_norm=False):
+    def __init__(self, lr=0.1, fail_at=None, die_at=None, batch_norm=False, die_of="SIGKILL"):
         super().__init__()
-        self.lr, self.fail_at, self.die_at = lr, fail_at, die_at
+        self.lr, self.fail_at, self.die_at, self.die_of = lr, fail_at, die_at, die_of
         self.layers = nn.Sequential(nn.Linear(3, 1), nn.BatchNorm1d(1) if batch_norm else nn.Identity())
 
     def on_train_batch_start(self, batch, batch_idx):
         if self.global_step == self.fail_at:
             raise OSError("the disk is full")
         if self.global_step == self.die_at:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), signal.Signals[self.die_of])
 
     def training_step(self, batch):
         return (self.layers(batch) - batch.sum(1, keepdim=True)).square().mean()
@@ -31,6 +31,17 @@ class Regression(L.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=self.lr)
+
+
+class Witnessed(Regression):
+    """Adds a byte to the file `released` for each gradient that it gets, and spends much of its time saving."""
+
+    def on_before_optimizer_step(self, optimizer):
+        with open("released", "ab") as file:
+            file.write(b".")
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["ballast"] = torch.zeros(2**20)
 
 
 class Points(L.LightningDataModule):

@@ -66,6 +66,12 @@ def test_privacy_can_be_turned_off(command):
     assert list(run.folder.glob("tensorboard/events.*"))
 
 
+def test_away_from_a_terminal_it_writes_a_line_an_epoch(command, own):
+    run = command(*own, "trainer.max_epochs=2", "trainer.enable_progress_bar=true", "metric=null", "~seed")
+    assert re.findall(r"^Epoch (\d): step (\d), epsilon=\d", run.out, re.MULTILINE) == [("0", "4"), ("1", "8")]
+    assert run.status == 0 and "\r" not in run.out + run.err
+
+
 def test_the_console_script_runs_a_users_own_code(own):
     script = Path(sys.executable).with_name("lightning-persample")
     done = subprocess.run([script, *own], capture_output=True, text=True, timeout=300)
@@ -128,6 +134,13 @@ def test_a_failed_run_records_what_it_spent_and_resumes_within_its_target(comman
         ("trainer.max_epochs=2.5", "trainer.max_epochs must be a whole number; got 2.5"),
         (f"resume={sys.executable}", "not a checkpoint"),
         ("seed=abc", "abc"),
+        ("metric=status", "metric must name a value"),
+        ("-m metric=report", "metric must name a value"),
+        ("metric=[a,b]", "metric must name a value"),
+        ("metric=${nowhere}", "nowhere"),
+        ("~metric", "metric must name a value"),
+        ("~trainer", "trainer is empty"),
+        ("resume=a::b", "'::'"),
         ("resume=nowhere", "nowhere"),
         ("logger.settings.console=of", "console"),
     ],

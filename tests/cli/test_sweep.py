@@ -50,6 +50,33 @@ def test_failed_jobs_lose_no_results_and_their_steps_count(command, own):
     assert "'++model.fail_at=2" in (run.folder / "sweep.csv").read_text()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("swept", "key", "places", "ticks"),
+    [
+        (["model.lr=0.1,0.2", "seed=0,1"], "model.lr", [0.1, 0.1, 0.2, 0.2], None),
+        (["privacy.clipping=flat,automatic"], "privacy.clipping", [0, 1], ["flat", "automatic"]),
+    ],
+)
+def test_the_figure_is_drawn_against_what_varies(command, own, drawn, swept, key, places, ticks):
+    jobs = command("-m", *own, *swept, "privacy.statistics='off'").json("sweep.json")["jobs"]
+    (axes,) = drawn[-1].axes
+    assert axes.get_xlabel() == key
+    assert axes.lines[0].get_xydata().tolist() == [[x, job["val/error"]] for x, job in zip(places, jobs, strict=True)]
+    assert ticks is None or [label.get_text() for label in axes.get_xticklabels()] == ticks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("direction", ["minimize", "maximize"])
+def test_optuna_goes_on_after_a_failed_job(command, own, direction):
+    pytest.importorskip("optuna")
+    search = ["hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1"]
+    run = command("-m", *own, *search, f"hydra.sweeper.direction={direction}", "model.fail_at=choice(1,2,99)")
+    statuses = sorted(job["status"] for job in run.json("sweep.json")["jobs"])
+    assert run.status == 1 and statuses == ["failed", "failed", "finished"]
+    assert "model.fail_at: 99" in (run.folder / "optimization_results.yaml").read_text()
+
+
 def test_one_job_without_noise_voids_the_sweeps_guarantee(command, own):
     run = command(
         "-m",

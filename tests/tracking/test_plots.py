@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -33,6 +34,17 @@ def test_report_shows_norms_with_the_bound_the_clipped_fraction_and_accuracy_aga
     assert quality.lines[0].get_xydata().tolist() == [[1, 0.09], [2, 0.19], [3, 0.29]]
 
 
+@pytest.mark.parametrize("steps", [[9], [9, 19, 29, 39, 49]], ids=["in every column", "in one column"])
+def test_the_norms_of_a_rare_class_are_in_view(tmp_path, drawn, steps):
+    logger, edges = HistoryLogger(tmp_path), [1e-4, 1e-3, 0.5, 1, 100, 200]
+    for step in steps:
+        counts = [1, 0, 96, 0, 3] if step == 9 else [0, 0, 100, 0, 0]
+        logger.log_metrics(NormStatistics(edges, counts, {0.5: 0.7}).row(), step)
+    plot_run(tmp_path)
+    low, high = drawn[0].axes[0].get_ylim()
+    assert 1e-5 < low <= 1e-4 and 200 <= high < 2000
+
+
 def test_exact_statistics_are_marked_not_private(tmp_path, drawn):
     write_run(tmp_path, [9], prefix="not_private/")
     plot_run(tmp_path)
@@ -59,6 +71,9 @@ def test_history_survives_a_kill_and_a_resume(tmp_path):
         file.write('\n{"version": 1, "st')
     HistoryLogger(tmp_path).log_metrics({"loss": 3.0}, 2)
     assert read_history(tmp_path) == {"loss": {1: 5.0, 2: 3.0}}
+    HistoryLogger(tmp_path).log_metrics({"loss": math.inf}, 3)
+    lines = (tmp_path / "history.jsonl").read_text().splitlines()
+    assert [json.loads(line)["values"]["loss"] for line in lines] == [5.0, 4.0, 3.0, None]
 
 
 def test_history_of_a_later_release_is_refused(tmp_path):
