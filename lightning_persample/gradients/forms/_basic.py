@@ -7,10 +7,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_persample.gradients.forms._precision import squared_norms, wide, wide_dtype
+from lightning_persample.gradients.forms._precision import pieces_to_widen, squared_norms, wide, wide_dtype
+from lightning_persample.gradients.forms._products import (
+    add_product,
+    exact_product,
+    gram,
+    multiplies_halves,
+    rounds_quickly,
+)
 
 CHUNK_ELEMENTS = 2**22  # How much is materialised at a time, where a form has to be.
 PASS_COST = 13  # Multiply-adds of a matrix product that take as long as reading or writing one element.
+_FEW_ELEMENTS = 2**18  # Up to here, a float32 copy costs a device less than the launches that would spare it.
 
 
 class Form(ABC):
@@ -51,6 +59,18 @@ class Form(ABC):
         """The cheapest form of these gradients."""
         return self
 
+    def compact_rounded(self) -> "Form":
+        """The same, but a dense form may be rounded to half precision, as an ordinary weight gradient is.
+
+        Its norm and its weighted sum both see the rounded numbers, so the clipping bound is kept.
+        """
+        return self.compact()
+
+    @property
+    def in_halves(self) -> bool:
+        """Whether the weighted sum may multiply half-precision matrices, and so be off by `SPLIT_ERROR`."""
+        return False
+
     def chunks(self) -> Iterator[tuple[slice, Tensor]]:
         step = max(1, CHUNK_ELEMENTS // max(1, torch.Size(self.shape).numel()))
         for start in range(0, len(self), step):
@@ -77,18 +97,35 @@ class Dense(Form):
     def dense(self) -> Tensor:
         return wide(self.values)
 
+    @property
+    def in_halves(self) -> bool:
+        values = self.values
+        return values.is_cuda and values.dtype == torch.bfloat16 and values.numel() > _FEW_ELEMENTS
+
     def norms(self) -> tuple[Tensor, None]:
         return squared_norms(self._as_stored(self.values)[0]), None
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
-        if len(self) == 1:
+        count = len(self)
+        if count == 1:
             total.addcmul_(self.values[0], weights[0])
             return
-        values, total = self._as_stored(self.values.to(total.dtype), total[None])
-        if total.is_contiguous():
-            total.view(1, -1).addmm_(weights[None], values.reshape(len(values), -1))
+        values, total = self._as_stored(self.values, total[None])
+        if values.dtype == total.dtype and total.is_contiguous():
+            total.view(1, -1).addmm_(weights[None], values.reshape(count, -1))
         else:
-            total.add_((weights @ values.reshape(len(values), -1)).view(total.shape))
+            total.add_(Dense(values).sums(weights[None]).view(total.shape))
+
+    def sums(self, weights: Tensor) -> Tensor:
+        """`[K, *shape]`: the weighted sums of `K` runs of `B` gradients each, for weights `[K, B]`."""
+        values = self.values.reshape(*weights.shape, -1)
+        if self.in_halves and weights.dtype == torch.float32:
+            high = weights.to(values.dtype)
+            found = exact_product(torch.stack([high, (weights - high).to(values.dtype)], 1), values).sum(1)
+        else:
+            each = [weights[:, None] @ values[..., piece].to(weights.dtype) for piece in pieces_to_widen(values, 2)]
+            found = each[0] if len(each) == 1 else torch.cat(each, 2)
+        return found.view(-1, *self.shape)
 
     def _as_stored(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """The tensors with their axes in the order in which the values lie in memory, which saves a copy."""
@@ -114,7 +151,11 @@ def gram_norms(products: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass
 class Factored(Form):
-    """`left[i, g].T @ right[i, g]` for each group `g`: `[B, G, T, m]` and `[B, G, T, n]` give `[G, m, n]`."""
+    """`left[i, g].T @ right[i, g]` for each group `g`: `[B, G, T, m]` and `[B, G, T, n]` give `[G, m, n]`.
+
+    Taking the norm from the factors, with no gradient ever formed, is what the field calls ghost clipping (Li et al.,
+    arXiv 2110.05679).
+    """
 
     left: Tensor
     right: Tensor
@@ -131,29 +172,56 @@ class Factored(Form):
         return Factored(self.left[samples], self.right[samples])
 
     def dense(self) -> Tensor:
-        return wide(self.left).mT @ wide(self.right)
+        return exact_product(self.left.mT, self.right)
 
-    def compact(self) -> Form:
+    @property
+    def pays(self) -> bool:
+        """Whether the factors are cheaper than the gradients themselves."""
         rows, (_, height, width) = self.left.shape[2], self.shape
         stored = rows * (height + width)
-        return self if factoring_pays(rows, height * width, stored, rows * stored) else Dense(self.dense())
+        return factoring_pays(rows, height * width, stored, rows * stored)
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the factors take no more than twice the memory of the gradients."""
+        rows, (_, height, width) = self.left.shape[2], self.shape
+        return rows * (height + width) < 2 * height * width
+
+    def compact(self) -> Form:
+        return self if self.pays else Dense(self.dense())
+
+    def compact_rounded(self) -> Form:
+        rounds = rounds_quickly(self.left) and self.left.dtype == self.right.dtype
+        return Dense(self.left.mT @ self.right) if rounds and not self.pays else self.compact()
+
+    @property
+    def in_halves(self) -> bool:
+        return multiplies_halves(self.left) or multiplies_halves(self.right)
 
     def norms(self) -> tuple[Tensor, Tensor | None]:
-        left, right = wide(self.left), wide(self.right)
-        if left.shape[1:3] == (1, 1):
-            return squared_norms(left) * squared_norms(right), None
-        return gram_norms((left @ left.mT).mul_(right @ right.mT))
+        if self.left.shape[1:3] == (1, 1):
+            return squared_norms(self.left).mul_(squared_norms(self.right)), None
+        return gram_norms(gram(self.left).mul_(gram(self.right)))
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
-        left, right, weights = self.left.to(total.dtype), self.right.to(total.dtype), weights.view(-1, 1, 1, 1)
-        if left.shape[3] < right.shape[3]:
-            left = left * weights
-        else:
-            right = right * weights
-        if len(total) == 1:
-            total[0].addmm_(left.flatten(0, 2).T, right.flatten(0, 2))
-        else:
-            total.baddbmm_(left.transpose(0, 1).flatten(1, 2).mT, right.transpose(0, 1).flatten(1, 2))
+        self._add_runs(total, weights[None])
+
+    def sums(self, weights: Tensor) -> Tensor:
+        """`[K, *shape]`: the weighted sums of `K` runs of `B` gradients each, for weights `[K, B]`."""
+        total = weights.new_zeros(weights.shape[0], *self.shape)
+        self._add_runs(total.flatten(0, 1), weights)
+        return total
+
+    def _add_runs(self, total: Tensor, weights: Tensor) -> None:
+        (runs, count), (_, groups, rows, _) = weights.shape, self.left.shape
+        left, right = self.left, self.right
+        if left.shape[3] < right.shape[3]:  # The narrower side takes the weights.
+            left, right, total = right, left, total.mT
+        if groups > 1:
+            left, right = (factor.unflatten(0, (runs, count)).transpose(1, 2) for factor in (left, right))
+        shape = runs * groups, count * rows
+        by_row = weights[:, None, :, None].expand(runs, groups, count, rows).reshape(*shape, 1)
+        add_product(total, left.reshape(*shape, left.shape[-1]), right.reshape(*shape, right.shape[-1]), by_row)
 
     def dot(self, other: Tensor) -> Tensor:
         left = wide(self.left)

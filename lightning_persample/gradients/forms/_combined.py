@@ -1,6 +1,7 @@
 """A parameter's gradients as the sum of its uses, with their cross terms."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import combinations
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from lightning_persample.gradients.forms._basic import Common, Dense, Factored, Form, Rows
 from lightning_persample.gradients.forms._precision import wide
+from lightning_persample.gradients.forms._products import exact_product
 
 
 class ParameterView(NamedTuple):
@@ -22,6 +24,12 @@ class ParameterView(NamedTuple):
     def of(cls, view: Tensor) -> "ParameterView":
         strides = tuple(0 if length == 1 else stride for length, stride in zip(view.shape, view.stride(), strict=True))
         return cls(tuple(view.shape), strides, int(view.storage_offset()))
+
+    @staticmethod
+    @lru_cache(4096)
+    def whole(shape: tuple[int, ...]) -> "ParameterView":
+        """All of the parameter, in this shape."""
+        return ParameterView.of(torch.empty(shape, device="meta"))
 
     def on(self, tensor: Tensor) -> Tensor:
         # Any stride serves an axis of length one, and these keep a contiguous window contiguous for BLAS.
@@ -81,6 +89,10 @@ class Combined(Form):
         if all(_has_formula(one, other) for one, other in combinations(joined.uses, 2)):
             return joined
         return Streamed(joined).compact()
+
+    @property
+    def in_halves(self) -> bool:
+        return any(form.in_halves for _, form in self.uses)
 
     def norms(self) -> tuple[Tensor, Tensor | None]:
         each = [form.norms() for _, form in self.uses]
@@ -166,7 +178,7 @@ def _cross_term(one: Use, other: Use) -> Tensor:
     if isinstance(first, Common):
         return first.scales * second.dot(window.on(wide(first.tensor).contiguous()))
     if isinstance(first, Rows) and isinstance(second, Factored):
-        left, right = second.left[:, 0], wide(second.right[:, 0])
+        left, right = second.left[:, 0], second.right[:, 0]
         picked = left.gather(2, first.indices[:, None].expand(-1, left.shape[1], -1))
-        return (right @ wide(first.values).mT).mul_(picked).sum((1, 2))
+        return exact_product(right, first.values.mT).mul_(picked).sum((1, 2))
     return _cross_term(other, one)

@@ -1,30 +1,31 @@
 """The gradients of some samples of a logical batch, with their norms."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
 
 from lightning_persample.gradients.forms._basic import Dense, Form
 from lightning_persample.gradients.forms._combined import Streamed
-from lightning_persample.gradients.forms._precision import full_precision, wide, wide_dtype
+from lightning_persample.gradients.forms._precision import full_precision, wide_dtype
+from lightning_persample.gradients.forms._products import SPLIT_ERROR
+from lightning_persample.gradients.forms._stacked import Stack, Stacked
 
-_NORM_TOLERANCE = 1e-4  # The most that rounding may have done to a squared norm, in the worst case.
+# The most that rounding may have done to a squared norm, in the worst case. Half-precision operands are allowed more,
+# as their norms are raised by that worst case, and their gradients have few digits to begin with.
+_NORM_TOLERANCE, _HALF_NORM_TOLERANCE = 1e-4, 2e-3
+_TRUNCATION = 2.0**-11  # Tensor cores round their float32 sums towards zero, and so understate a long one.
 _SHORT_SUM = 2**14
 _SMALL = 2**12  # Up to this many elements a sample, a copy costs less than the calls that it saves.
 
 
-@dataclass
-class _Stack:
-    """The dense gradients `[K, B, n]` of `K` small parameters of one size, for which one operation does the work."""
-
-    columns: list[int]
-    values: Tensor
-
-
 class MicroBatchGradients:
-    """`squared_norms` is `[B, len(names)]`. A parameter with no form has a gradient of zero."""
+    """The gradients of one micro-batch's samples: a form for each parameter, or none where the gradient is zero.
+
+    `squared_norms` is `[B, len(names)]`, once it has been measured. What `add_to` adds for a sample is no longer than
+    its weight times its norm.
+    """
 
     def __init__(self, positions: list[int], parameters: dict[str, nn.Parameter], forms: dict[str, Form]) -> None:
         self.positions = positions
@@ -32,63 +33,119 @@ class MicroBatchGradients:
         self.forms = forms
         first = next(iter(parameters.values()))
         self.squared_norms = first.new_zeros(len(positions), len(parameters), dtype=wide_dtype(first.dtype))
-        self._stacks: list[_Stack] = []
+        self._groups: tuple[dict[int, Form], dict[Stack, list[int]]] | None = None
+        self._lost: Tensor | None = None
+
+    def measure_on_device(self, by_parameter: bool) -> Tensor:
+        """Fill in the norms without waiting for the device, and return one flag there: whether they can be used.
+
+        If it is false, a norm is not finite or has lost its digits, and `measure` has to be called.
+        """
+        with full_precision(self.squared_norms.device):
+            squared, terms, in_halves = self._norms()
+            totals = squared.sum(1, keepdim=True)
+            sound, self._lost = totals.amax() < torch.inf, None
+            if terms is not None:
+                rounding = terms * torch.finfo(squared.dtype).eps
+                tolerance = _HALF_NORM_TOLERANCE if in_halves else _NORM_TOLERANCE
+                self._lost = (rounding > tolerance * (squared if by_parameter else totals)).any(0)
+                sound &= ~self._lost.any()
+                squared.clamp_(min=0)
+                if in_halves:
+                    squared = squared.add_(rounding).sqrt_().add_(terms.sqrt(), alpha=SPLIT_ERROR).square_()
+            self.squared_norms = squared.mul_((1 + _TRUNCATION) ** 2) if in_halves else squared
+        return sound
 
     def measure(self, by_parameter: bool) -> bool:
-        """Fill in the norms, and say whether all are finite. It waits for the device once.
+        """Fill in the norms, and return whether all are finite. It waits for the device once if they are sound.
 
         A norm whose terms nearly cancel has lost its digits, and so has the weighted sum. Both are then taken from
         the gradients themselves. What counts as lost is relative to the parameter's norm, or to the whole model's.
         """
+        if self.measure_on_device(by_parameter):
+            return True
+        if not self.squared_norms.sum(1).isfinite().all():
+            return False
+        assert self._lost is not None
         with full_precision(self.squared_norms.device):
-            zeros = self.squared_norms[:, 0]
-            self._stacks = self._stacked()
-            found = {column: self.forms[name].norms() for column, name in self._unstacked()}
-            for stack in self._stacks:
-                rows = torch.linalg.vector_norm(stack.values, dim=2).square_()
-                found |= {column: (row, None) for column, row in zip(stack.columns, rows.unbind(), strict=True)}
-            ordered = [found.get(column, (zeros, None)) for column in range(len(self.names))]
-            squared = torch.stack([own.to(zeros.device) for own, _ in ordered], 1)
-            terms = torch.stack([zeros if terms is None else terms.to(zeros.device) for _, terms in ordered], 1)
-            reference = squared if by_parameter else squared.sum(1, keepdim=True)
-            lost = (terms * torch.finfo(squared.dtype).eps > _NORM_TOLERANCE * reference).any(0)
-            *flags, finite = torch.cat([lost, squared.sum(1).isfinite().all()[None]]).tolist()
-            for column, name in enumerate(self.names):
-                if flags[column] and finite:
+            for column in self._lost.nonzero()[:, 0].tolist():
+                if (name := self.names[column]) in self.forms:
                     self.forms[name] = Streamed(self.forms[name]).compact()
-                    squared[:, column] = self.forms[name].norms()[0]
-            self.squared_norms = squared.clamp_(min=0)
-        return bool(finite)
+                    self.squared_norms[:, column] = self.forms[name].norms()[0]
+        self._groups = None
+        return True
 
     def add_to(self, totals: Mapping[str, Tensor], weights: Tensor) -> None:
-        """`totals[name] += sum_i weights[i] * gradient_i`. Weights are `[B]`, or `[B, len(names)]`."""
+        """`totals[name] += sum_i weights[i] * gradient_i`, for contiguous totals. Weights are `[B]` or `[B, names]`."""
+        singles, stacks = self._grouped()
         with full_precision(weights.device):
-            each = [weights] * len(self.names) if weights.ndim == 1 else weights.unbind(1)
-            for column, name in self._unstacked():
-                self.forms[name].add_to(totals[name], each[column].to(totals[name]))
-            for stack in self._stacks:
-                own = torch.stack([each[column] for column in stack.columns]).to(stack.values)
-                sums = torch.bmm(own[:, None], stack.values)
-                targets = [totals[self.names[column]] for column in stack.columns]
-                torch._foreach_add_(targets, sums.view(len(targets), *targets[0].shape).unbind())
+            for column, form in singles.items():
+                total = totals[self.names[column]]
+                form.add_to(total, (weights if weights.ndim == 1 else weights[:, column]).to(total))
+            for stack, columns in stacks.items():
+                targets = [totals[self.names[column]] for column in columns]
+                if weights.ndim == 1:
+                    own = weights.expand(len(columns), -1)
+                else:
+                    own = weights.T.index_select(0, _indices(tuple(columns), weights.device))
+                sums = stack.form.sums(own.to(targets[0]))
+                torch._foreach_add_(targets, sums.view(len(columns), *stack.shape).unbind())
 
-    def _stacked(self) -> list[_Stack]:
+    def _norms(self) -> tuple[Tensor, Tensor | None, bool]:
+        """`Form.norms` for all parameters as `[B, len(names)]`, and whether any form is `in_halves`."""
+        singles, stacks = self._grouped()
+        forms = [*singles.values(), *(stack.form for stack in stacks)]
+        columns = [[column] for column in singles] + list(stacks.values())
+        found = [(own, *form.norms()) for own, form in zip(columns, forms, strict=True)]
+        cancelling = [(own, terms) for own, _, terms in found if terms is not None]
+        squared = self._table([(own, squared) for own, squared, _ in found])
+        return squared, self._table(cancelling) if cancelling else None, any(form.in_halves for form in forms)
+
+    def _table(self, blocks: list[tuple[list[int], Tensor]]) -> Tensor:
+        """`[B, len(names)]` from the values `[K * B]` of `K` columns at a time, with zeros in the other columns."""
+        like = self.squared_norms
+        table = torch.zeros_like(like)
+        if blocks:
+            rows = torch.cat([values.to(like) for _, values in blocks]).view(-1, like.shape[0])
+            table.index_copy_(1, _indices(tuple([c for columns, _ in blocks for c in columns]), like.device), rows.T)
+        return table
+
+    def _grouped(self) -> tuple[dict[int, Form], dict[Stack, list[int]]]:
+        """The forms that stand alone by column, and the stacks with their columns. Small dense forms join up too."""
+        if self._groups is not None:
+            return self._groups
+        singles: dict[int, Form] = {}
+        members: dict[Stack, dict[int, int]] = {}
         alike: dict[Hashable, dict[int, Tensor]] = {}
         for column, name in enumerate(self.names):
             form = self.forms.get(name)
-            if isinstance(form, Dense) and 0 < (values := form.values).numel() <= _SMALL * len(form):
+            if type(form) is Stacked:
+                members.setdefault(form.stack, {})[form.index] = column
+            elif type(form) is Dense and 0 < (values := form.values).numel() <= _SMALL * values.shape[0]:
                 alike.setdefault((values.shape, values.dtype, values.device), {})[column] = values
-        return [
-            _Stack(
-                list(members), wide(torch.stack(list(members.values()))).reshape(len(members), len(self.positions), -1)
-            )
-            for members in alike.values()
-            if len(members) > 1
-        ]
+            elif form is not None:
+                singles[column] = form
+        stacks = {}
+        for stack, columns in members.items():
+            if len(columns) * stack.count == len(stack.form):
+                stacks[stack] = [columns[index] for index in range(len(columns))]
+            else:  # Some have been replaced.
+                singles |= {column: Stacked(stack, index).alone() for index, column in columns.items()}
+        for each in alike.values():
+            first, *others = each.values()
+            if others:
+                stacks[Stack(Dense(torch.cat([first, *others])), len(first), first.shape[1:])] = list(each)
+            else:
+                singles |= dict.fromkeys(each, Dense(first))
+        self._groups = singles, stacks
+        return self._groups
 
-    def _unstacked(self) -> list[tuple[int, str]]:
-        stacked = {column for stack in self._stacks for column in stack.columns}
-        return [(i, name) for i, name in enumerate(self.names) if name in self.forms and i not in stacked]
+
+@lru_cache(256)
+def _indices(columns: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept from step to step, as a copy to the device waits for it."""
+    with torch.inference_mode(False):
+        return torch.tensor(columns, device=device)
 
 
 class LoopGradient(MicroBatchGradients):

@@ -1,19 +1,19 @@
 """The graph method's backward pass: one for the whole micro-batch, with no ordinary weight gradients."""
 
 from collections.abc import Callable, Container, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lightning_persample.gradients.forms._basic import Dense, Form
-from lightning_persample.gradients.forms._precision import full_precision
-from lightning_persample.gradients.graph._classify import ClassifiedGraph, ParameterUse
+from lightning_persample.gradients.forms._precision import without_autocast
+from lightning_persample.gradients.graph._classified import ClassifiedGraph, ParameterUse
 from lightning_persample.gradients.graph._forward import plain_operations
 from lightning_persample.gradients.graph._grad_samplers import Call
+from lightning_persample.gradients.graph._groups import UseGroups
 from lightning_persample.gradients.graph._layout import Axis, Scattered
 from lightning_persample.gradients.graph._loss_terms import OwnerFinder, own_means, scaled
 from lightning_persample.gradients.graph._parameter_uses import Slots, by_general_path, by_rules, input_gradients
@@ -30,8 +30,14 @@ class Outcome:
 
     forms: dict[str, Form]
     notes: dict[str, dict[str, None]]
-    live: list[ParameterUse]  # The unchecked taps whose gradient was not zero.
+    unchecked: list[tuple[ParameterUse, Tensor]]  # Each with a flag, on its device: whether it had any gradient.
     mixed: bool  # Whether some row proved to belong to no one sample.
+
+    @cached_property
+    def live(self) -> list[ParameterUse]:
+        """The unchecked uses whose gradient was not zero. If any use is unchecked, this waits for the device."""
+        flags = torch.stack([flag for _, flag in self.unchecked]).tolist() if self.unchecked else []
+        return [use for (use, _), flag in zip(self.unchecked, flags, strict=True) if flag]
 
     def handling(self) -> dict[str, tuple[str, str]]:
         """For each parameter that was used: its form, and how that came about."""
@@ -53,6 +59,7 @@ class _Pass:
         self.checked = checked
         self.collector = ToParameters(reading)
         self.saved = SavedValues(reading.taps)
+        self.groups = UseGroups(self.collector, self.saved)
         self.tracer = OwnerFinder(reading)
         self.nonzero: list[tuple[ParameterUse, Tensor]] = []
         self.claims: list[tuple[Call, set[str]]] = []
@@ -61,24 +68,31 @@ class _Pass:
     def run(self, shares: bool) -> Outcome:
         reading, loss = self.reading, self.reading.loss
         seed = torch.full_like(loss, self.scale)
-        traced = any(layout and layout.scattered for tap in reading.taps for layout in tap.layouts)
+        traced = reading.scattered
         # The general path calls a node again once backward is over, so that node's saved tensors must last.
         keep = not all(all(tap.rules.values()) for tap in reading.taps if tap.node not in reading.frontier)
-        with plain_operations(reading.forward.index), scaled([] if shares else own_means(reading)):
+        # Rules run at the precision that the user chose for float32 products, as ordinary weight gradients do. They
+        # multiply only to make dense forms, whose norms and sums both come from the rounded result.
+        with (
+            torch.no_grad(),
+            without_autocast(loss.device),
+            plain_operations(reading.forward.index),
+            scaled([] if shares else own_means(reading)),
+        ):
             for factor, scalings in self.tracer.passes() if traced else ():
                 with scaled(scalings):
                     self._visit_taps(seed * factor, self.tracer.note, keep=True)
             self._visit_taps(seed, self._take, keep=keep)
-            with full_precision(loss.device):
-                root = get_gradient_edge(loss)
-                if root.node in reading.shared:
-                    self._take_whole((root.node, root.output_nr))
-                while self.later:
-                    self._take_by_hand(*self.later.pop())
-                forms = self.collector.finish()
-        flags = torch.stack([flag for _, flag in self.nonzero]).tolist() if self.nonzero else []
-        live = [tap for (tap, _), flag in zip(self.nonzero, flags, strict=True) if flag]
-        return Outcome(forms, self.collector.notes, live, traced and bool(self.tracer.mixed))
+            self.groups.flush()
+            if (root := loss.grad_fn) is None or root in reading.shared:
+                with torch.enable_grad():
+                    edge = get_gradient_edge(loss)
+                if edge.node in reading.shared:
+                    self._take_whole((edge.node, edge.output_nr))
+            while self.later:
+                self._take_by_hand(*self.later.pop())
+            forms = self.collector.finish()
+        return Outcome(forms, self.collector.notes, self.nonzero, traced and bool(self.tracer.mixed))
 
     def _take_whole(self, root: Edge) -> None:
         """A loss in which nothing grows with the batch may still hold the data, summed, so it is checked like a tap."""
@@ -91,19 +105,25 @@ class _Pass:
         """Run backward as far as the frontier, and visit each tap as its gradient becomes known."""
         reading = self.reading
 
-        def hook(tap: ParameterUse, grads: Grads) -> None:
-            visit(tap, [grads[output] for _, output in tap.edges])
-
         last = [tap for tap in reading.taps if tap.node in reading.frontier]
         edges = list(dict.fromkeys(edge for tap in last for edge in tap.edges))
         if not edges:
             return
-        with ExitStack() as stack:
-            for tap in reading.taps:
-                if tap.node not in reading.frontier:
-                    stack.enter_context(tap.node.register_prehook(partial(hook, tap)))
+
+        def at_call(tap: ParameterUse, grads: Grads) -> None:
+            visit(tap, [grads[output] for _, output in tap.edges])
+
+        handles = [
+            tap.node.register_prehook(partial(at_call if tap.call else visit, tap))
+            for tap in reading.taps
+            if tap.node not in reading.frontier
+        ]
+        try:
             inputs = [GradientEdge(*edge) for edge in edges]
             found = torch.autograd.grad(reading.loss, inputs, seed, retain_graph=keep, allow_unused=True)
+        finally:
+            for handle in handles:
+                handle.remove()
         grads = dict(zip(edges, found, strict=True))
         for tap in last:
             visit(tap, [grads[edge] for edge in tap.edges])
@@ -112,20 +132,22 @@ class _Pass:
         defined = [grad for grad in grads if grad is not None]
         if not defined:
             return
-        with full_precision(defined[0].device):
-            if tap.key not in self.checked:
-                self.nonzero += [(tap, grad.any().to(self.reading.loss.device)) for grad in defined]
-            axes = [self._axis(tap, output, grad) for output, grad in enumerate(grads)]
-            if tap.call is not None:
-                if axes[0] is not None:
-                    self._take_call(tap.call, tap.call.gradients(defined[0], axes[0]))
-                return
-            found, left = by_rules(tap, self._unclaimed(tap), grads, axes, self.saved)
+        if tap.key not in self.checked:
+            self.nonzero += [(tap, grad.any().to(self.reading.loss.device)) for grad in defined]
+        if not self.reading.forward.calls and self.groups.take(tap, grads):
             self.saved.release(tap.node)
-            for each in found:
-                self.collector.add(*each)
-            if left:
-                self.later.append((tap, left, grads, axes))
+            return
+        axes = [self._axis(tap, output, grad) for output, grad in enumerate(grads)]
+        if tap.call is not None:
+            if axes[0] is not None:
+                self._take_call(tap.call, tap.call.gradients(defined[0], axes[0]))
+            return
+        found, left = by_rules(tap, self._unclaimed(tap), grads, axes, self.saved)
+        self.saved.release(tap.node)
+        for each in found:
+            self.collector.add(*each)
+        if left:
+            self.later.append((tap, left, grads, axes))
 
     def _axis(self, tap: ParameterUse, output: int, grad: Tensor | None) -> Axis | None:
         layout, count = tap.layouts[output], self.reading.forward.count
@@ -133,7 +155,7 @@ class _Pass:
             return None
         if layout.scattered:
             return Scattered(layout.dim, count, self.tracer.owners(tap, output, grad, layout.dim))
-        return layout.fit(grad.shape, count)
+        return tap.axis if output == 0 else layout.fit(grad.shape, count)
 
     def _take_call(self, call: Call, forms: dict[nn.Parameter, Dense]) -> None:
         names = {parameter: name for name, parameter in self.reading.forward.parameters.items()}

@@ -7,74 +7,19 @@ cannot show what grows, so a plan remembers what probes found, keyed by structur
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-
-from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from lightning_persample.gradients._errors import Unplanned, Unsupported
+from lightning_persample.gradients.graph._classified import ClassifiedGraph, Layouts, ParameterUse
 from lightning_persample.gradients.graph._forward import Forward
-from lightning_persample.gradients.graph._grad_samplers import Call
-from lightning_persample.gradients.graph._layout import Layout
-from lightning_persample.gradients.graph._rules import Rule, rule_for
-from lightning_persample.gradients.graph._walk import Edge, Graph, Node, kind, shape_at, walk
-
-Layouts = tuple[Layout | None, ...]  # One for each output of a node; `None` where there is no sample axis.
+from lightning_persample.gradients.graph._replay import Replay, wiring_of
+from lightning_persample.gradients.graph._walk import Graph, Node, kind, shape_at, walk
 
 MEAN_LOSSES = ("NllLossBackward0", "NllLoss2DBackward0")
 _BATCHED, _CONSTANT = -1, -2
 _COME_AND_GO = frozenset(f"{name}Backward0" for name in ("View", "UnsafeView", "Clone", "Alias", "ToCopy"))
+_LOOKUPS = ("EmbeddingBackward0", "EmbeddingBagBackward0", "IndexBackward0", "IndexSelectBackward0")
+_MOST_STRUCTURES = 128
 _MANY_USES = 4  # An unrolled loop of any further length is nothing new.
-
-
-@dataclass(eq=False)
-class ParameterUse:
-    """A place in the graph whose gradient is needed, sample by sample."""
-
-    key: int
-    node: Node
-    edges: tuple[Edge, ...]  # Where the gradient is.
-    shared: tuple[tuple[int, Edge], ...] = ()  # A tap's shared inputs, each with its slot.
-    call: Call | None = None  # Set if this is the output of a module with a grad sampler.
-    slot: int = 0  # For a term: which input of the reducing node it is.
-    layouts: Layouts = ()
-    rules: dict[int, Rule | None] = field(default_factory=dict)  # By slot.
-
-    def arrange(self, layouts: Layouts) -> None:
-        self.layouts = layouts
-        self.rules = {slot: rule_for(self.node, slot, layouts[0]) for slot, _ in self.shared}
-
-
-@dataclass
-class ClassifiedGraph:
-    """A graph, sorted out."""
-
-    forward: Forward
-    loss: Tensor
-    graph: Graph
-    names: dict[Node, str] = field(default_factory=dict)  # The trainable parameters' nodes.
-    shared: dict[Node, int] = field(default_factory=dict)  # With their keys.
-    shared_shapes: set[tuple[int, bool]] = field(default_factory=set)
-    batched: set[Node] = field(default_factory=set)
-    frontier: set[Node] = field(default_factory=set)  # Batched nodes with no batched input.
-    taps: list[ParameterUse] = field(default_factory=list)  # The calls of modules with grad samplers come first.
-    terms: list[ParameterUse] = field(default_factory=list)  # Where the loss reduces a batched tensor to a scalar.
-    features: set[Hashable] = field(default_factory=set)
-
-    def reached(self, node: Node) -> dict[str, Node]:
-        """The parameters behind a shared node."""
-        seen, stack = {node}, [node]
-        while stack:
-            children = {child for child, _ in self.graph[stack.pop()] if child in self.shared} - seen
-            seen |= children
-            stack += children
-        return {self.names[node]: node for node in seen if node in self.names}
-
-    def parameters_of(self, tap: ParameterUse) -> set[str]:
-        if tap.call is None:
-            return {name for _, (node, _) in tap.shared for name in self.reached(node)}
-        own = set(tap.call.module.parameters())
-        return {name for name, parameter in self.forward.parameters.items() if parameter in own}
 
 
 class GraphPlan:
@@ -89,9 +34,27 @@ class GraphPlan:
         self.layouts: dict[int, list[tuple[Layouts, ...]]] = {}
         self.traced = False  # Whether some rows are in no fixed order.
         self.corrections = 0  # How often a guessed layout proved wrong.
+        self.replays: dict[Hashable, Replay] = {}  # By wiring. Whoever changes the above clears this.
 
     def read(self, forward: Forward) -> ClassifiedGraph:
-        """Sort out a graph by what is known. Raises `Unplanned` if that is not enough."""
+        """Classify a graph by what is known. Raises `Unplanned` if that is not enough.
+
+        The work is done once for each way that a graph is wired, and replayed on later graphs.
+        """
+        assert forward.loss is not None
+        graph = walk(forward.loss)
+        if forward.calls:
+            return self._read_afresh(forward, graph)
+        wiring = wiring_of(graph, forward.parameters)
+        if (replay := self.replays.get(wiring)) and (reading := replay.on(forward, graph, self._arrange)):
+            return reading
+        reading = self._read_afresh(forward, graph)
+        if len(self.replays) >= _MOST_STRUCTURES:
+            del self.replays[next(iter(self.replays))]
+        self.replays[wiring] = Replay(reading)
+        return reading
+
+    def _read_afresh(self, forward: Forward, graph: Graph) -> ClassifiedGraph:
         uses: Counter[int] = Counter()
 
         def grows(key: int, node: Node) -> bool:
@@ -101,18 +64,29 @@ class GraphPlan:
                 raise Unplanned
             return known[0] if len(known) == 1 else known[uses[key] - 1]
 
-        reading = self.classify(forward, grows, all_terms=self.traced)
+        reading = self.classify(forward, grows, all_terms=self.traced, graph=graph)
         miscounted = any(len(self.grows[key]) not in (1, count) for key, count in uses.items())
         if miscounted or not reading.shared_shapes <= self.shared_shapes:
             raise Unplanned
+        self._arrange(reading)
         for key, sites in by_key(reading.taps + reading.terms).items():
-            fitting = self.fitting(key, sites, forward.count)
+            reading.features.add((key, min(len(sites), _MANY_USES)))
+        reached = [(use, reading.reached(node)) for use in reading.taps for _, (node, _) in use.shared]
+        if not forward.calls:
+            counts = Counter(name for _, names in reached for name in names)
+            reading.used_once = {name for name, count in counts.items() if count == 1}
+        reading.tables = {name for use, names in reached if kind(use.node) in _LOOKUPS for name in names}
+        return reading
+
+    def _arrange(self, reading: ClassifiedGraph) -> None:
+        count = reading.forward.count
+        for key, sites in by_key(reading.taps + reading.terms).items():
+            fitting = self.fitting(key, sites, count)
             if fitting is None:
                 raise Unplanned
             for i, site in enumerate(sites):
-                site.arrange(fitting[i % len(fitting)])
-            reading.features.add((key, min(len(sites), _MANY_USES)))
-        return reading
+                site.arrange(fitting[i % len(fitting)], count)
+        reading.scattered = any(layout and layout.scattered for use in reading.taps for layout in use.layouts)
 
     def fitting(self, key: int, sites: list[ParameterUse], count: int) -> tuple[Layouts, ...] | None:
         """The known layouts, if any, that can hold for all these uses of a key."""
@@ -125,10 +99,12 @@ class GraphPlan:
                 return known
         return None
 
-    def classify(self, forward: Forward, grows: Callable[[int, Node], bool], *, all_terms: bool) -> ClassifiedGraph:
+    def classify(
+        self, forward: Forward, grows: Callable[[int, Node], bool], *, all_terms: bool, graph: Graph | None = None
+    ) -> ClassifiedGraph:
         """Sort out a graph, asking `grows` about each node whose inputs are all shared."""
         assert forward.loss is not None
-        reading = ClassifiedGraph(forward, forward.loss, walk(forward.loss), features=set(forward.features))
+        reading = ClassifiedGraph(forward, forward.loss, graph or walk(forward.loss), features=set(forward.features))
         names = {id(parameter): name for name, parameter in forward.parameters.items()}
         shared, batched, means = reading.shared, reading.batched, []
         for node, edges in reading.graph.items():
@@ -139,7 +115,8 @@ class GraphPlan:
                     shared[node] = self._key(reading.names[node])
                 continue
             if name not in _COME_AND_GO:
-                reading.features.add(name)
+                # Not the overload's number: under a dispatch mode, as in a check, some operations take another.
+                reading.features.add(name.rstrip("0123456789"))
             if name == "CheckpointFunctionBackward":
                 raise Unsupported(
                     "reentrant activation checkpointing hides parameters from the graph", "Pass use_reentrant=False."
@@ -170,7 +147,7 @@ class GraphPlan:
             for call in forward.calls
             if call.output[0] in batched
         ]
-        for node in dict.fromkeys(means + (_scalar_nodes(reading) if all_terms else [])):
+        for node in dict.fromkeys(means + (reading.scalar_nodes() if all_terms else [])):
             for slot, edge in enumerate(reading.graph[node]):
                 if edge[0] in batched and shape_at(edge) and not shape_at((node, 0)):
                     key = self._key(("term", kind(node), slot, len(shape_at(edge))))
@@ -186,14 +163,3 @@ def by_key(sites: list[ParameterUse]) -> dict[int, list[ParameterUse]]:
     for site in sites:
         groups.setdefault(site.key, []).append(site)
     return groups
-
-
-def _scalar_nodes(reading: ClassifiedGraph) -> list[Node]:
-    """The batched nodes between the loss and its terms."""
-    found, stack = {}, [get_gradient_edge(reading.loss).node]
-    while stack:
-        node = stack.pop()
-        if node in reading.batched and node not in found and not shape_at((node, 0)):
-            found[node] = True
-            stack += [child for child, _ in reading.graph[node]]
-    return list(found)

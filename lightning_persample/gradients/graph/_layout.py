@@ -57,12 +57,20 @@ class Strided:
     outer: int
     inner: int
 
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        return self.dim, self.count, self.outer, self.inner
+
     def split(self, tensor: Tensor, dim: int | None = None) -> Tensor:
         dim = self.dim if dim is None else dim
         if self.outer == 1:
             rows = torch.unflatten(tensor, dim, (self.count, self.inner))
             return rows.movedim(dim, 0) if dim else rows
-        return tensor.unflatten(dim, (self.outer, self.count, self.inner)).movedim(dim + 1, 0).flatten(dim + 1, dim + 2)
+        return (
+            torch.unflatten(tensor, dim, (self.outer, self.count, self.inner))
+            .movedim(dim + 1, 0)
+            .flatten(dim + 1, dim + 2)
+        )
 
     def owners(self, rows: int, device: torch.device) -> Tensor:
         return torch.arange(rows, device=device) // self.inner % self.count
@@ -95,5 +103,9 @@ class Scattered:
 
 def scaled_rows(tensor: Tensor, axis: Axis, factors: Tensor) -> Tensor:
     """`tensor` with each sample's rows multiplied by its entry of `factors`, `[B]`."""
+    if isinstance(axis, Strided):
+        rows = torch.unflatten(tensor, axis.dim, (axis.outer, axis.count, axis.inner))
+        rows = rows * factors[: axis.count].view(-1, *[1] * (tensor.ndim - axis.dim))
+        return rows.flatten(axis.dim, axis.dim + 2).to(tensor.dtype)
     by_row = factors[axis.owners(tensor.shape[axis.dim], tensor.device)]
     return (tensor * by_row.view(-1, *[1] * (tensor.ndim - axis.dim - 1))).to(tensor.dtype)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from lightning_persample.gradients.forms._precision import wide, wide_dtype
-from lightning_persample.gradients.graph._classify import MEAN_LOSSES, ClassifiedGraph, ParameterUse
+from lightning_persample.gradients.graph._classified import ClassifiedGraph, ParameterUse
+from lightning_persample.gradients.graph._classify import MEAN_LOSSES
 from lightning_persample.gradients.graph._layout import Axis, scaled_rows
 from lightning_persample.gradients.graph._walk import kind, shape_at, signed
 

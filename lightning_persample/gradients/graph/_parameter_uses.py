@@ -10,9 +10,9 @@ from torch import Tensor
 from lightning_persample.gradients._errors import Unsupported
 from lightning_persample.gradients.forms._basic import Dense, Form
 from lightning_persample.gradients.forms._precision import wide
-from lightning_persample.gradients.graph._classify import ParameterUse
+from lightning_persample.gradients.graph._classified import ParameterUse
 from lightning_persample.gradients.graph._layout import Axis, scaled_rows
-from lightning_persample.gradients.graph._rules import Use
+from lightning_persample.gradients.graph._rules import Operands
 from lightning_persample.gradients.graph._saved_values import SavedValues
 from lightning_persample.gradients.graph._walk import Edge, Node, kind, shape_at
 
@@ -31,7 +31,7 @@ def by_rules(
         if rule is None or grad is None or axis is None:
             left.append((slot, edge))
         else:
-            form = rule(Use(partial(saved.get, tap.node), slot, shape_at(edge), grad, axis))
+            form = rule.function(Operands(partial(saved.get, tap.node), slot, shape_at(edge), grad, axis, grads))
             found.append((edge, form, f"rule for {kind(tap.node)}"))
     return found, left
 

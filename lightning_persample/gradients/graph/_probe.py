@@ -10,7 +10,8 @@ from torch.autograd.graph import GradientEdge
 
 from lightning_persample.gradients._errors import Unsupported
 from lightning_persample.gradients.forms._precision import wide
-from lightning_persample.gradients.graph._classify import ClassifiedGraph, GraphPlan, Layouts, ParameterUse, by_key
+from lightning_persample.gradients.graph._classified import ClassifiedGraph, Layouts, ParameterUse
+from lightning_persample.gradients.graph._classify import GraphPlan, by_key
 from lightning_persample.gradients.graph._forward import Forward, plain_operations
 from lightning_persample.gradients.graph._layout import Axis, Layout
 from lightning_persample.gradients.graph._parameter_uses import tap_forms
@@ -27,6 +28,7 @@ def learn(plan: GraphPlan, pair: Forward, triple: Forward) -> None:
     """Add to the plan what the forward passes over `[a, b]` and `[a, b, b]` show."""
     if pair.loss is None or triple.loss is None:
         return
+    plan.replays.clear()
     growth = _growth(pair, triple)
     verdicts: dict[int, list[bool]] = {}
 
@@ -115,7 +117,7 @@ def _site_layouts(
     def norms(layout: Layout, axis: Axis) -> Tensor:
         if not site.shared or len(site.edges) > 1:
             return torch.ones(3)
-        site.arrange((layout,))
+        site.arrange((layout,), 3)
         forms = tap_forms(site, grads, [axis], SavedValues(reading.taps))
         return torch.stack([form.norms()[0] for _, form, _ in forms]).sum(0)
 

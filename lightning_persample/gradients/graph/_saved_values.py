@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from lightning_persample.gradients.graph._classify import ParameterUse
+from lightning_persample.gradients.graph._classified import ParameterUse
 from lightning_persample.gradients.graph._walk import Node
 
 _TENSOR_NAMES: dict[type, list[str]] = {}

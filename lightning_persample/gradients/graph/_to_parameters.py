@@ -1,7 +1,8 @@
 """Carrying forms from taps down the shared part of the graph, to the parameters."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,40 +11,21 @@ from torch.autograd.graph import GradientEdge
 from lightning_persample.gradients.forms._basic import Common, Dense, Factored, Form, Rows
 from lightning_persample.gradients.forms._combined import Combined, ParameterView, Streamed, Use
 from lightning_persample.gradients.forms._precision import wide, wide_dtype
-from lightning_persample.gradients.graph._classify import ClassifiedGraph
+from lightning_persample.gradients.forms._stacked import Stack, Stacked
+from lightning_persample.gradients.graph._classified import ClassifiedGraph
+from lightning_persample.gradients.graph._views import Placement, Step, base_of, placement
 from lightning_persample.gradients.graph._walk import Edge, Node, kind, shape_at, signed
 
-View = Callable[[Tensor, Node, int], Tensor]
 
+class Destination(NamedTuple):
+    """A shared input of an operation, as a view of a parameter or of a tensor that was computed from parameters."""
 
-def _reshaped(tensor: Tensor, node: Node, output: int) -> Tensor:
-    return tensor.view(shape_at((node, output)))
-
-
-def _sliced(tensor: Tensor, node: Node, output: int) -> Tensor:
-    start, end = (None if value is None else signed(value) for value in (node._saved_start, node._saved_end))
-    return tensor[(slice(None),) * (signed(node._saved_dim) % tensor.ndim) + (slice(start, end, node._saved_step),)]
-
-
-def _piece(tensor: Tensor, node: Node, output: int) -> Tensor:
-    dim = signed(node._saved_dim)
-    *before, length = (shape_at((node, k))[dim] for k in range(output + 1))
-    return tensor.narrow(dim, sum(before), length)
-
-
-_RESHAPES = ("View", "UnsafeView", "Unsqueeze", "Squeeze", "Expand", "ToCopy", "Clone", "Alias")
-
-# Operations that only move or cast elements, replayed on a tensor without data to find which ones a tap sees.
-_VIEWS: dict[str, View] = {
-    **{f"{name}Backward{overload}": _reshaped for name in _RESHAPES for overload in range(3)},
-    **dict.fromkeys(("SplitBackward0", "SplitWithSizesBackward0"), _piece),
-    "TBackward0": lambda tensor, node, _: tensor.t(),
-    "TransposeBackward0": lambda tensor, node, _: tensor.transpose(signed(node._saved_dim0), signed(node._saved_dim1)),
-    "PermuteBackward0": lambda tensor, node, _: tensor.permute([signed(dim) for dim in node._saved_dims]),
-    "SelectBackward0": lambda tensor, node, _: tensor.select(signed(node._saved_dim), signed(node._saved_index)),
-    "UnbindBackward0": lambda tensor, node, output: tensor.select(signed(node._saved_dim), output),
-    "SliceBackward0": _sliced,
-}
+    edge: Edge
+    base: Edge
+    shape: tuple[int, ...]  # The base's.
+    steps: tuple[Step, ...]  # From the base to the input.
+    name: str | None  # Set if the base is a parameter.
+    only_use: bool  # Whether it is, and nothing else uses that parameter.
 
 
 def _backpropagated(edges: list[Edge], grads: list[Tensor], leaves: list[Node]) -> tuple[Tensor | None, ...]:
@@ -104,22 +86,48 @@ class ToParameters:
         self.reading = reading
         self.notes: dict[str, dict[str, None]] = {}  # For each parameter, how its uses were handled.
         self._uses: dict[str, list[Use]] = {}
+        self._finished: dict[str, Form] = {}
         self._computed: list[tuple[Edge, Form, str]] = []
         self._common: list[tuple[Edge, Tensor]] = []
 
+    def destination(self, edge: Edge) -> Destination:
+        reading = self.reading
+        base, steps = base_of(reading.graph, edge)
+        if (name := reading.names.get(base[0])) is None:
+            return Destination(edge, base, shape_at(base), steps, None, False)
+        return Destination(edge, base, reading.forward.parameters[name].shape, steps, name, name in reading.used_once)
+
     def add(self, edge: Edge, form: Form, how: str) -> None:
         """Take the form of the shared tensor at `edge`."""
-        base, view = self._window(edge, form.shape)
-        if view is not None and base[0] in self.reading.names:
-            self._place(self.reading.names[base[0]], view, form, how)
-        elif view is not None and kind(base[0]) == "EmbeddingBackward0" and not base[0]._saved_scale_grad_by_freq:
-            self._look_up(base, Combined([(ParameterView.of(view), form)], shape_at(base)).dense(), how)
+        self.place(self.destination(edge), form, how)
+
+    def place(self, where: Destination, form: Form, how: str) -> None:
+        found = placement(where.shape, where.steps, form.shape, where.name is not None and type(form) is Factored)
+        if found and where.name is not None:
+            self._place(where.name, found, form, how, only_use=where.only_use)
+        elif found and kind(where.base[0]) == "EmbeddingBackward0" and not where.base[0]._saved_scale_grad_by_freq:
+            self._look_up(where.base, Combined([(found.view, form)], where.shape).dense(), how)
         else:
-            self._computed.append((edge, form.compact(), how))
+            self._computed.append((where.edge, form.compact(), how))
+
+    def add_each(self, destinations: Sequence[Destination], form: Form, how: str) -> None:
+        """Take `K * B` gradients for `K` parameters of one shape, each of which has only this use."""
+        first, count = destinations[0], self.reading.forward.count
+        found = placement(first.shape, first.steps, form.shape, type(form) is Factored)
+        if found and found.whole:
+            compact = _oriented(form, found).compact_rounded()
+            if isinstance(compact, (Dense, Factored)):
+                stack = Stack(compact, count, first.shape)
+                for index, where in enumerate(destinations):
+                    assert where.name is not None
+                    self._finished[where.name], self.notes[where.name] = Stacked(stack, index), {how: None}
+                return
+        for index, where in enumerate(destinations):
+            self.place(where, form.select(slice(index * count, (index + 1) * count)), how)
 
     def add_own(self, name: str, form: Form, how: str) -> None:
         """Take a form of the parameter itself."""
-        self._place(name, torch.empty(form.shape, device="meta"), form, how)
+        self._place(name, Placement(ParameterView.whole(form.shape), False, True), form, how, only_use=False)
 
     def add_common(self, edge: Edge, gradient: Tensor) -> None:
         """Take a gradient that every sample has."""
@@ -138,39 +146,26 @@ class ToParameters:
                 continue
             for name, leaf in self.reading.reached(edge[0]).items():
                 derived.setdefault(name, Derived([], leaf, leaf.variable._version)).roots.append((edge, form))
-                self.notes.setdefault(name, {})[f"{how}, on the result of {kind(self._base(edge)[0][0])}"] = None
+                self.notes.setdefault(name, {})[f"{how}, on the result of {kind(self.destination(edge).base[0])}"] = (
+                    None
+                )
         for name, form in derived.items():
             self.add_own(name, form, "")
-        return {name: _single(uses, self.reading.forward.parameters[name]) for name, uses in self._uses.items()}
+        parameters = self.reading.forward.parameters
+        return self._finished | {name: _single(uses, parameters[name]) for name, uses in self._uses.items()}
 
-    def _base(self, edge: Edge) -> tuple[Edge, list[Edge]]:
-        views = []
-        while kind(edge[0]) in _VIEWS:
-            views.append(edge)
-            edge = self.reading.graph[edge[0]][0]
-        return edge, views
-
-    def _window(self, edge: Edge, shape: tuple[int, ...]) -> tuple[Edge, Tensor | None]:
-        """The tensor of which `edge` is a view, and that view in the given shape, if it is one."""
-        base, views = self._base(edge)
-        view = torch.empty(shape_at(base), device="meta")
-        try:
-            for node, output in reversed(views):
-                view = _VIEWS[kind(node)](view, node, output)
-            return base, view.view(shape)
-        except RuntimeError:  # A reshape that copies, or an expansion.
-            return base, None
-
-    def _place(self, name: str, view: Tensor, form: Form, how: str) -> None:
-        if isinstance(form, Factored) and not view.is_contiguous() and view.stride(1) < view.stride(2):
-            view, form = view.mT, Factored(form.right, form.left)
-        form, uses = form.compact(), self._uses.setdefault(name, [])
+    def _place(self, name: str, found: Placement, form: Form, how: str, *, only_use: bool) -> None:
+        form, window, uses = _oriented(form, found), found.view, self._uses.setdefault(name, [])
+        if only_use:
+            form = form.compact_rounded()
+        elif not (isinstance(form, Factored) and form.is_small and name in self.reading.tables):
+            # Beside a lookup, as in a tied head, factors have a formula for the cross term and spare a whole table.
+            form = form.compact()
         if how:
             self.notes.setdefault(name, {})[how] = None
         whole = self.reading.forward.parameters[name].shape
-        if isinstance(form, Dense) and form.shape != whole and view.numel() == whole.numel() and view.is_contiguous():
-            view, form = view.view(whole), Dense(form.values.reshape(len(form), *whole))
-        window = ParameterView.of(view)
+        if isinstance(form, Dense) and found.whole and form.shape != whole:
+            window, form = ParameterView.whole(whole), Dense(form.values.reshape(len(form), *whole))
         for i, (other, earlier) in enumerate(uses if isinstance(form, Dense) else ()):
             if other == window and isinstance(earlier, Dense):
                 uses[i] = window, Dense(earlier.dense() + form.dense())
@@ -192,13 +187,13 @@ class ToParameters:
                 self.add_own(name, Common(scales, gradient.to_dense()), "a term with no sample axis")
 
 
+def _oriented(form: Form, found: Placement) -> Form:
+    return Factored(form.right, form.left) if found.swapped and isinstance(form, Factored) else form
+
+
 def _single(uses: list[Use], parameter: nn.Parameter) -> Form:
     window, form = uses[0]
-    if (
-        len(uses) == 1
-        and form.shape == parameter.shape
-        and window == ParameterView.of(torch.empty(form.shape, device="meta"))
-    ):
+    if len(uses) == 1 and form.shape == parameter.shape and window == ParameterView.whole(form.shape):
         return form
     combined = Combined(uses, tuple(parameter.shape))
     return combined if len(uses) == 1 else combined.compact()

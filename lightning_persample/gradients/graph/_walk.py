@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 Node = Any  # torch.autograd.graph.Node, whose saved values no type stub lists.
@@ -51,11 +52,21 @@ def leaf_of(node: Node) -> Tensor | None:
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
+class _Kinds(dict[type, str]):
+    def __missing__(self, cls: type) -> str:
+        # Which of these a reshape records depends on whether a dispatch mode is watching.
+        name = "ViewBackward0" if cls.__name__ == "ReshapeAliasBackward0" else cls.__name__
+        if not issubclass(cls, BackwardCFunction):  # A model may define a new custom Function in every call.
+            self[cls] = name
+        return name
+
+
+_KINDS = _Kinds()
+
+
 def kind(node: Node) -> str:
     """The node's name in autograd, such as `AddmmBackward0`."""
-    name = type(node).__name__
-    # Which of these a reshape records depends on whether a check is watching.
-    return "ViewBackward0" if name == "ReshapeAliasBackward0" else name
+    return _KINDS[type(node)]
 
 
 def shape_at(edge: Edge) -> tuple[int, ...]:
