@@ -1,13 +1,15 @@
 """Refusing a result that cannot fit, before it is begun."""
 
+from collections.abc import Mapping
+
 import psutil
 import torch
-from torch import nn
+from torch import Tensor
 
 from lightning_persample.gradients.forms._precision import wide_dtype
 
 
-def require_room(parameters: dict[str, nn.Parameter], count: int, purpose: str) -> None:
+def require_room(parameters: Mapping[str, Tensor], count: int, purpose: str) -> None:
     """Raise `MemoryError` unless `count` gradients of all these parameters fit on their device."""
     needed = count * sum(p.numel() * wide_dtype(p.dtype).itemsize for p in parameters.values())
     device = next(iter(parameters.values())).device

@@ -22,6 +22,8 @@ class SampleGradients:
         self.method = method
         self._parts = parts
         self._parameters = parameters
+        # The model may move later, as Lightning moves it to the CPU after a fit. The gradients stay where they are.
+        self._places = {name: (wide_dtype(p.dtype), p.device) for name, p in parameters.items()}
         squared = torch.cat([part.squared_norms for part in parts])
         self._order = torch.tensor([position for part in parts for position in part.positions]).argsort()
         self._squared = squared[self._order]
@@ -52,7 +54,8 @@ class SampleGradients:
 
     def materialize(self) -> dict[str, Tensor]:
         """`[B, *shape]` for each parameter. Raises `MemoryError`, with the size, if that cannot fit."""
-        require_room(self._parameters, len(self), f"Materialising the gradients of {len(self)} samples")
+        like = {name: self._like(name) for name in self._parameters}
+        require_room(like, len(self), f"Materialising the gradients of {len(self)} samples")
         result = self._zeros(len(self))
         with full_precision(self._squared.device):
             for part in self._parts:
@@ -77,8 +80,10 @@ class SampleGradients:
                         gram[place] += block.to(gram) * (0.5 if other is form else 1)
         return gram + gram.T
 
+    def _like(self, name: str) -> Tensor:
+        """A tensor that takes no memory, with the shape, type and device of this parameter's gradient."""
+        dtype, device = self._places[name]
+        return torch.empty((), dtype=dtype, device=device).expand(self._parameters[name].shape)
+
     def _zeros(self, *leading: int) -> dict[str, Tensor]:
-        return {
-            name: torch.zeros((*leading, *parameter.shape), dtype=wide_dtype(parameter.dtype), device=parameter.device)
-            for name, parameter in self._parameters.items()
-        }
+        return {name: self._like(name).new_zeros((*leading, *p.shape)) for name, p in self._parameters.items()}
