@@ -2,16 +2,29 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test check-package benchmark
+# What runs a second time, on a GPU or on the stand-in for one.
+DEVICE_TESTS := tests/device tests/gradients/test_models.py tests/gradients/test_half_precision.py \
+	tests/gradients/test_replay.py
+
+.PHONY: demo lint check test test-device check-package benchmark
 
 demo: $(VENV)/.runtime
 	$(BIN)/lightning-persample
 
-test: $(VENV)/.dev
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+check: lint
+	$(BIN)/pytest -n 2 -m "not slow and not hub"
+
+test: lint
 	$(BIN)/pytest -n 2
+	$(MAKE) test-device
+
+test-device: $(VENV)/.dev
+	TEST_DEVICE=cuda $(BIN)/pytest -n 2 -rs $(DEVICE_TESTS)
 
 check-package: $(VENV)/.dev
 	.ci/check-package $(BIN)/python

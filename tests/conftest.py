@@ -2,11 +2,19 @@ import os
 import sys
 
 import pytest
-import torch
+
+from tests import devices
+
+import torch  # isort: skip
 
 # Set at import, so that the processes which tests start inherit them.
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
 torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items if devices.MISSING else ():
+        item.add_marker(pytest.mark.skip(reason=devices.MISSING))
 
 
 @pytest.fixture(autouse=True)
@@ -15,6 +23,8 @@ def isolated(tmp_path, monkeypatch):
     environment = dict(os.environ)
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+    if devices.DEVICE != "cpu":
+        devices.send_trainers_to_the_device(monkeypatch)
     yield
     torch.set_default_dtype(torch.float32)
     if "wandb" in sys.modules:  # Its service process would keep this test's folder and environment.

@@ -6,12 +6,16 @@ function. `fast` says whether it runs on the graph method.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
+from lightning.fabric.utilities import move_data_to_device
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.checkpoint import checkpoint
+
+from tests.devices import DEVICE
 
 B = 6
 LENGTHS = (3, 9, 1, 6, 6, 4)
@@ -24,6 +28,16 @@ class Case:
     samples: list
     collate_fn: Callable | None = None
     fast: bool = True
+
+    def __post_init__(self):
+        if DEVICE != "cpu":
+            self.model.to(DEVICE)
+            self.loss_fn = partial(_on_the_device, self.loss_fn)
+
+
+def _on_the_device(loss_fn, batch):
+    with torch.device(DEVICE):  # For the tensors that the case makes, and not for the engine's.
+        return loss_fn(move_data_to_device(batch, DEVICE))
 
 
 CASES: dict[str, Callable[[], Case]] = {}
@@ -194,9 +208,12 @@ def bidirectional_lstm():
 
 @case
 def packed_gru():
-    model = Net(
-        lambda m, x: m.head(m.rnn(pack_sequence(x, enforce_sorted=False))[1][0]), rnn=nn.GRU(5, 4), head=head(4)
-    )
+    def forward(m, x):
+        with torch.device("cpu"):  # For the lengths.
+            packed = pack_sequence(x, enforce_sorted=False)
+        return m.head(m.rnn(packed)[1][0])
+
+    model = Net(forward, rnn=nn.GRU(5, 4), head=head(4))
     return classifier(model, sequences(5), listed)
 
 
@@ -268,7 +285,7 @@ def summed_loss():
 
 @case
 def class_weighted_loss():
-    return classifier(mlp(), labelled(5), weight=torch.tensor([1.0, 5.0, 0.2]))
+    return classifier(mlp(), labelled(5), weight=torch.tensor([1.0, 5.0, 0.2], device=DEVICE))
 
 
 @case

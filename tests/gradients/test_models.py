@@ -10,6 +10,7 @@ import transformers as hf
 from torch import nn
 
 from lightning_persample.gradients.graph._rules import RULES
+from tests.devices import DEVICE
 from tests.gradients.architectures import ARCHITECTURES, EXPERTS, TEXT, built
 from tests.gradients.cases import CASES, Case, Net, language_model, parameter
 from tests.gradients.oracle import assert_matches, engine_for, truth
@@ -44,6 +45,7 @@ def test_the_loop_matches_batches_of_one(name):
     assert_matches(grads, truth(case))
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="on CUDA, this product takes only bfloat16")
 def test_experts_behind_a_grouped_product():
     torch.set_default_dtype(torch.float32)
     case = language_model(built(hf.AutoModelForCausalLM, "mixtral", **TEXT, **EXPERTS, num_local_experts=4))
@@ -77,8 +79,19 @@ def rarer_operations():
     return Case(model, lambda batch: F.cross_entropy(model(*batch[:2]), batch[2]), samples)
 
 
+def fused_on_cuda():
+    def forward(m, x):
+        return m.gru(m.lstm(m.norm(x))[0])[0][:, -1]
+
+    lstm, gru = nn.LSTM(5, 4, batch_first=True), nn.GRU(4, 3, batch_first=True)
+    model = Net(forward, norm=nn.RMSNorm(5), lstm=lstm, gru=gru)
+    samples = [(torch.randn(4, 5), i % 3) for i in range(5)]
+    return Case(model, lambda batch: F.cross_entropy(model(batch[0]), batch[1]), samples)
+
+
 WITNESSES = [
     rarer_operations,
+    fused_on_cuda,
     *map(ALL.get, ("class_token", "convolutions_channels_last", "embedding_with_padding_and_repeats")),
     *map(ALL.get, ("embedding_bag_with_repeats", "bilinear_and_einsum", "parameters_written_into_the_input")),
     *map(ALL.get, ("learned_queries", "in_place_residual_with_eval_batch_norm", "layer_called_twice")),
@@ -105,7 +118,10 @@ def test_each_rule_can_be_removed(monkeypatch):
                 engine = engine_for(case, method="graph")
                 assert_matches(engine(case.samples), truth(case))
                 assert f"no rule covers this {node}" in engine.explain()
-    assert untried <= {"CudnnBatchNormBackward0", "FusedRmsNormBackward0", "GroupedMmBackward0"}
+    on_cuda = {
+        f"{name}Backward0" for name in ("CudnnBatchNorm", "FusedRmsNorm", "ThnnFusedLstmCell", "ThnnFusedGruCell")
+    }
+    assert untried <= {"GroupedMmBackward0", *(on_cuda if DEVICE == "cpu" else ["NativeBatchNormBackward0"])}
 
 
 def random_case(rng):
