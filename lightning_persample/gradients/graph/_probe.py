@@ -1,4 +1,7 @@
-"""Finding the sample axes from two passes that differ only in batch size: `[a, b]` and `[a, b, b]`."""
+"""Finding the sample axes from two passes that differ only in batch size: `[a, b]` and `[a, b, b]`.
+
+Where three samples are too many, `[b]` and `[b, b]` serve too, but leave more layouts as guesses.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,12 +27,12 @@ _ROUNDING = 1e-10
 _ALIKE = 1e-3  # A squared relative distance, loose enough for bfloat16.
 
 
-def learn(plan: GraphPlan, pair: Forward, triple: Forward) -> None:
-    """Add to the plan what the forward passes over `[a, b]` and `[a, b, b]` show."""
-    if pair.loss is None or triple.loss is None:
+def learn(plan: GraphPlan, smaller: Forward, larger: Forward) -> None:
+    """Add to the plan what two forward passes show, of which the second has the first's last sample once more."""
+    if smaller.loss is None or larger.loss is None:
         return
     plan.replays.clear()
-    growth = _growth(pair, triple)
+    growth = _growth(smaller, larger)
     verdicts: dict[int, list[bool]] = {}
 
     def grows(key: int, node: Node) -> bool:
@@ -40,9 +43,9 @@ def learn(plan: GraphPlan, pair: Forward, triple: Forward) -> None:
         verdicts.setdefault(key, []).append(verdict)
         return verdict
 
-    small = plan.classify(pair, grows, all_terms=True)
+    small = plan.classify(smaller, grows, all_terms=True)
     verdicts.clear()
-    large = plan.classify(triple, grows, all_terms=True)
+    large = plan.classify(larger, grows, all_terms=True)
     plan.grows.update({key: _collapsed(each) for key, each in verdicts.items()})
     plan.shared_shapes |= large.shared_shapes
 
@@ -53,7 +56,7 @@ def learn(plan: GraphPlan, pair: Forward, triple: Forward) -> None:
         each = found[key]
         if plan.traced and key in taps:
             each = [_as_traced(site, layouts) for site, layouts in zip(sites, each, strict=True)]
-        _remember(plan, key, sites, each)
+        _remember(plan, key, sites, each, larger.count)
 
 
 def _changes_with_the_batch(node: Node) -> Unsupported:
@@ -67,11 +70,11 @@ def _collapsed(each: list[_T]) -> tuple[_T, ...]:
     return tuple(each[:1] if len(set(each)) == 1 else each)
 
 
-def _growth(pair: Forward, triple: Forward) -> dict[Node, bool]:
+def _growth(smaller: Forward, larger: Forward) -> dict[Node, bool]:
     """Whether each node that has a twin in the other graph differs from it in shape."""
     scratch = GraphPlan()
     groups: list[dict[int, list[Node]]] = [{}, {}]
-    for forward, nodes in zip((pair, triple), groups, strict=True):
+    for forward, nodes in zip((smaller, larger), groups, strict=True):
         for node, key in scratch.classify(forward, lambda key, node: False, all_terms=False).shared.items():
             nodes.setdefault(key, []).append(node)
     growth = {}
@@ -114,10 +117,12 @@ def _layouts(small: ClassifiedGraph, large: ClassifiedGraph) -> dict[int, list[L
 def _site_layouts(
     site: ParameterUse, twin: ParameterUse, grads: list[Tensor | None], reading: ClassifiedGraph
 ) -> Layouts:
+    count = reading.forward.count
+
     def norms(layout: Layout, axis: Axis) -> Tensor:
         if not site.shared or len(site.edges) > 1:
-            return torch.ones(3)
-        site.arrange((layout,), 3)
+            return torch.ones(count)
+        site.arrange((layout,), count)
         forms = tap_forms(site, grads, [axis], SavedValues(reading.taps))
         return torch.stack([form.norms()[0] for _, form, _ in forms]).sum(0)
 
@@ -132,19 +137,19 @@ def _site_layouts(
             )
         if len(dims) != 1 or (grad is None and len(grads) > 1):
             layouts.append(None)
-        elif 3 * before[dims[0]] != 2 * after[dims[0]]:
+        elif count * before[dims[0]] != (count - 1) * after[dims[0]]:
             layouts.append(Layout(dims[0], None, None))
         else:
             with torch.no_grad():
-                layouts.append(_order_of_rows(dims[0], after, grad, norms))
+                layouts.append(_order_of_rows(dims[0], after, count, grad, norms))
     return tuple(layouts)
 
 
 def _order_of_rows(
-    dim: int, shape: tuple[int, ...], grad: Tensor | None, norms: Callable[[Layout, Axis], Tensor]
+    dim: int, shape: tuple[int, ...], count: int, grad: Tensor | None, norms: Callable[[Layout, Axis], Tensor]
 ) -> Layout:
     """The reading of an axis under which the two `b` slices are equal and not zero, and differ from `a`'s."""
-    each = shape[dim] // 3
+    each = shape[dim] // count
     if each == 1:
         return Layout(dim, 1, 1)
     middles = [Layout(dim, outer, each // outer) for outer in range(2, each) if each % outer == 0]
@@ -160,9 +165,9 @@ def _order_of_rows(
     possible: list[tuple[float, Layout, Axis]] = []
     guess = Layout(dim, None, None)
     for layout in usual, Layout(dim, None, 1), *middles:
-        axis = layout.fit(shape, 3)
+        axis = layout.fit(shape, count)
         assert axis is not None
-        a, b, again = axis.split(rows, 0)
+        a, b, again = _first_and_last_two(axis.split(rows, 0))
         apart, repeated, size = torch.stack([a - b, b - again, b]).square().sum((1, 2)).tolist()
         if repeated < _ALIKE * size:
             possible.append(
@@ -175,12 +180,17 @@ def _order_of_rows(
 
     # The gradient is the same in every row, as behind a mean, so the operation's inputs have to tell.
     def rank(candidate: tuple[float, Layout, Axis]) -> tuple[bool, bool]:
-        a, b, again = norms(*candidate[1:]).tolist()
+        a, b, again = map(float, _first_and_last_two(norms(*candidate[1:])))
         return abs(b - again) <= _ALIKE * b, abs(a - b) > _ALIKE * b
 
     ranks = {candidate[1]: rank(candidate) for candidate in possible}
     best = max(ranks, key=ranks.__getitem__)
     return replace(best, settled=all(ranks[best]))
+
+
+def _first_and_last_two(each: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Without a sample `a`, the first `b` stands in for it, and so shows no contrast."""
+    return each[0], each[-2], each[-1]
 
 
 def _as_traced(site: ParameterUse, layouts: Layouts) -> Layouts:
@@ -190,14 +200,14 @@ def _as_traced(site: ParameterUse, layouts: Layouts) -> Layouts:
     return layouts
 
 
-def _remember(plan: GraphPlan, key: int, sites: list[ParameterUse], each: list[Layouts]) -> None:
+def _remember(plan: GraphPlan, key: int, sites: list[ParameterUse], each: list[Layouts], count: int) -> None:
     def settled(layouts: Layouts) -> bool:
         return all(layout is None or layout.settled for layout in layouts)
 
     # A use whose gradient was zero takes after the others, if they all agree.
     sure = {layouts for layouts in each if settled(layouts)}
     found = _collapsed(each if len(sure) != 1 else [*sure])
-    known = plan.fitting(key, sites, 3)
+    known = plan.fitting(key, sites, count)
     if known is not None and not plan.traced and (all(map(settled, known)) or not all(map(settled, found))):
         return
     if known is not None:
