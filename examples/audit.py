@@ -26,7 +26,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_persample import DifferentialPrivacy
-from lightning_persample.privacy import _step
+from lightning_persample.privacy import _clipping, _noise
 
 PUSH = 100.0  # the norm of a canary's gradient; the bound is 1
 GUESSED = 0.05  # the share of canaries guessed present, and the share guessed absent
@@ -65,10 +65,10 @@ def dataset(present):
 def broken(fault):
     """Damages the library's private internals for as long as the block lasts."""
     if fault == "no clipping":
-        return mock.patch.object(_step, "clipping_weights", lambda norms, *_: norms.new_ones(len(norms)))
+        return mock.patch.object(_clipping.Clipper, "weights", lambda _, norms: norms.new_ones(len(norms)))
     if fault == "a tenth of the noise":
-        fill = _step.fill_normal
-        return mock.patch.object(_step, "fill_normal", lambda out, due, *a, **k: fill(out, due / 10, *a, **k))
+        fill = _noise.fill_normal
+        return mock.patch.object(_noise, "fill_normal", lambda out, due, *a, **k: fill(out, due / 10, *a, **k))
     return nullcontext()
 
 

@@ -11,18 +11,22 @@ from lightning_persample.plugin._private import DifferentialPrivacy
 from lightning_persample.plugin._strategy import PerSampleStrategy
 from lightning_persample.plugin.observer._callback import PerSampleGradients
 from lightning_persample.privacy._batch_norm import replace_batch_norm
+from lightning_persample.privacy._draw import Draw
 from lightning_persample.privacy._errors import PrivacyError
+from lightning_persample.privacy._training import PrivateTraining
 from lightning_persample.privacy.reporting._report import PrivacyReport
 
 __version__ = _version("lightning-persample")
 
 __all__ = [
     "DifferentialPrivacy",
+    "Draw",
     "PerSampleEngine",
     "PerSampleGradients",
     "PerSampleStrategy",
     "PrivacyError",
     "PrivacyReport",
+    "PrivateTraining",
     "SampleGradients",
     "count_parameters",
     "fmodule",

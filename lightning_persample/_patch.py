@@ -16,3 +16,14 @@ def patch_attributes(owner: object, **attributes: Any) -> Iterator[None]:
         for name in attributes:
             vars(owner).pop(name, None)
         vars(owner).update(hidden)
+
+
+@contextmanager
+def patch_method(owner: type, name: str, method: Any) -> Iterator[None]:
+    """Replace a method that ``owner`` itself defines, for all its instances."""
+    original = vars(owner)[name]
+    setattr(owner, name, method)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

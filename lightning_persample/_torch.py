@@ -1,6 +1,7 @@
 """Every private name of torch that the package uses. `tests/test_torch.py` pins each one."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_persample._patch import patch_attributes
 
 BatchNorm = _BatchNorm
 InstanceNorm = _InstanceNorm
@@ -115,3 +118,26 @@ def innermost_function_mode() -> Hashable:
 def next_node_number() -> int:
     """The sequence number that the next autograd node will get."""
     return torch.autograd._get_sequence_nr()
+
+
+# Backward passes
+
+
+def has_gradient_hooks(owner: nn.Module | Tensor) -> bool:
+    """Whether a backward pass would hand this module's or this tensor's gradients to a hook."""
+    if isinstance(owner, Tensor):
+        return bool(owner._backward_hooks or owner._post_accumulate_grad_hooks)
+    return bool(owner._backward_hooks or owner._backward_pre_hooks)
+
+
+def around_backward(context: Callable[[], AbstractContextManager[Any]]) -> AbstractContextManager[None]:
+    """Run each backward pass that can write a `.grad` within `context()`, however it was started."""
+    run = torch.autograd._engine_run_backward
+
+    def run_within(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("accumulate_grad"):
+            return run(*args, **kwargs)
+        with context():
+            return run(*args, **kwargs)
+
+    return patch_attributes(torch.autograd, _engine_run_backward=run_within)

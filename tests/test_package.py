@@ -16,9 +16,9 @@ PACKAGE = Path(lightning_persample.__file__).parent
 
 # A name may join these lists, and none may leave.
 PUBLIC = {
-    "": "DifferentialPrivacy PerSampleEngine PerSampleGradients PerSampleStrategy PrivacyError PrivacyReport "
-    "SampleGradients count_parameters fmodule graph_parameters register_grad_sampler replace_batch_norm tensor_utils "
-    "tracking",
+    "": "DifferentialPrivacy Draw PerSampleEngine PerSampleGradients PerSampleStrategy PrivacyError PrivacyReport "
+    "PrivateTraining SampleGradients count_parameters fmodule graph_parameters register_grad_sampler "
+    "replace_batch_norm tensor_utils tracking",
     ".cli": "main",
     ".fmodule": "FModule average cos_sim dot element_wise_func exp from_vector get_module_from_model log normalize "
     "to_vector with_multi_gpus",
@@ -27,23 +27,29 @@ PUBLIC = {
     ".tracking": "ClippedFraction GradientNoiseScale MeanNormByItem MeanNormByLayer NormHistogram NormQuantiles "
     "create_workspace",
     ".conf": "",
-    ".gradients": "",
-    ".plugin": "",
-    ".privacy": "",
 }
+# Folders that only group private files.
+FOLDERS = """data distributed gradients gradients.check gradients.forms gradients.graph model plugin plugin.observer
+privacy privacy.accounting privacy.isolation privacy.reporting"""
+PUBLIC |= {f".{folder}": "" for folder in FOLDERS.split()}
 ARGUMENTS = {
     "DifferentialPrivacy": "delta max_grad_norm target_epsilon noise_multiplier clipping clipping_quantile "
     "expected_batch_size total_steps micro_batch_size method statistics secure_noise seed",
     "PerSampleEngine": "model loss_fn collate_fn method",
     "PerSampleGradients": "every_n_steps grad_sample method",
 }
+ARGUMENTS["PrivateTraining"] = "model loader epochs " + ARGUMENTS["DifferentialPrivacy"]
+EVERYWHERE = {"torch", "numpy", "_torch", "_patch"}
 MAY_IMPORT = {
-    "gradients": {"torch", "numpy", "psutil"},
-    "privacy": {"gradients", "torch", "numpy", "scipy", "cryptography", "dp_accounting"},
+    "model": set(),
+    "data": {"model", "lightning_utilities"},
+    "gradients": {"model", "data", "psutil"},
+    "distributed": {"model", "data", "gradients"},
+    "privacy": {"model", "data", "gradients", "distributed", "scipy", "cryptography", "dp_accounting", "tqdm"},
 }
 OUR_PARTS_BELOW = {
     "tracking": {"gradients"},
-    "plugin": {"gradients", "privacy", "tracking"},
+    "plugin": {"model", "data", "gradients", "distributed", "privacy", "tracking"},
     "recipes": {"privacy"},
     "fmodule": set(),
     "cli": {"gradients", "privacy", "tracking", "plugin"},
@@ -59,7 +65,7 @@ def test_public_names(module):
 def test_no_other_module_is_public():
     found = pkgutil.walk_packages(lightning_persample.__path__, ".", onerror=lambda name: None)
     names = {module.name for module in found} | {
-        "." + ".".join(path.relative_to(PACKAGE).with_suffix("").parts) for path in PACKAGE.glob("*/*.py")
+        "." + ".".join(path.relative_to(PACKAGE).with_suffix("").parts) for path in PACKAGE.rglob("*.py")
     }
     assert {name for name in names if "._" not in name} <= PUBLIC.keys()
 
@@ -73,23 +79,31 @@ def test_public_arguments(name):
 
 def imports_of(part):
     """Our own parts by their folder's name, and other packages by theirs."""
-    for path in (PACKAGE / part).glob("*.py"):
+    for path in (PACKAGE / part).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 yield from (alias.name.removeprefix("lightning_persample.").split(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module == "lightning_persample":
+                yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and node.level != 1:
                 yield node.module.removeprefix("lightning_persample.").split(".")[0]
 
 
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_the_core_needs_no_lightning(part):
-    assert set(imports_of(part)) - sys.stdlib_module_names - {part} <= MAY_IMPORT[part]
+    assert set(imports_of(part)) - sys.stdlib_module_names - {part} <= MAY_IMPORT[part] | EVERYWHERE
 
 
 @pytest.mark.parametrize("part", OUR_PARTS_BELOW)
 def test_imports_go_one_way(part):
     ours = {*MAY_IMPORT, *OUR_PARTS_BELOW}
     assert set(imports_of(part)) & ours - {part} <= OUR_PARTS_BELOW[part]
+
+
+def test_lightning_is_patched_in_one_file():
+    patching = {path.name for path in (PACKAGE / "plugin").rglob("*.py") if "patch_attributes" in path.read_text()}
+    # The observer's callback puts `grad_sample` on parameters, which are not Lightning's.
+    assert patching == {"_patches.py", "_callback.py"}
 
 
 def test_heavy_packages_wait_until_they_are_used():

@@ -1,5 +1,7 @@
 """Torch's private names still do what `_torch.py` takes them for."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import nn
 from torch.overrides import BaseTorchFunctionMode
@@ -62,3 +64,26 @@ def test_function_modes():
 def test_node_numbers():
     before = _torch.next_node_number()
     assert (torch.ones(1, requires_grad=True) * 2).grad_fn._sequence_nr() == before == _torch.next_node_number() - 1
+
+
+def test_gradient_hooks():
+    layer = nn.Linear(1, 1)
+    for owner, register in [
+        (layer, layer.register_full_backward_hook),
+        (layer, layer.register_full_backward_pre_hook),
+        (layer.bias, layer.bias.register_hook),
+        (layer.bias, layer.bias.register_post_accumulate_grad_hook),
+    ]:
+        with register(print):
+            assert _torch.has_gradient_hooks(owner)
+        assert not _torch.has_gradient_hooks(owner)
+
+
+def test_around_backward():
+    weight, seen, imported_earlier = torch.ones((), requires_grad=True), [], torch.autograd.backward
+    with _torch.around_backward(lambda: nullcontext(seen.append(weight.grad is None))):
+        torch.autograd.grad(2 * weight, weight)
+        (2 * weight).backward()
+        imported_earlier(2 * weight)
+    (2 * weight).backward()
+    assert seen == [True, False] and weight.grad == 6

@@ -73,13 +73,16 @@ class OpenLoader:
 
     def fetch(self, indices: list[Any]) -> list[Any]:
         """Some uncollated items, from a worker if the dataset is used to one."""
+        return self.fetch_each([Request(indices)])[0]
+
+    def fetch_each(self, requests: list[Request]) -> list[list[Any]]:
         read = _Reader(self.loader.dataset, _Assemble(self.collate_fn, _no_groups, False, True))
         options = self._options()
         options.update(num_workers=min(1, self.loader.num_workers), persistent_workers=False)
-        (batch,) = DataLoader(read, batch_size=None, sampler=[Request(indices)], collate_fn=_same, **options)
-        if not isinstance(batch := _received(batch), LogicalBatch):
+        batches = list(map(_received, DataLoader(read, batch_size=None, sampler=requests, collate_fn=_same, **options)))
+        if not all(isinstance(batch, LogicalBatch) for batch in batches):
             raise TypeError(f"Cannot fetch samples: {self.why_stacked}. Return a list, and stack it in collate_fn.")
-        return batch.samples
+        return [batch.samples for batch in batches]
 
     @property
     def why_stacked(self) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -44,11 +44,31 @@ class LogicalBatch:
         return self
 
 
-def placeholder(collate_fn: Callable[[list[Any]], Any], example: Any) -> Any:
-    """A batch of one with the structure of ``example`` and zeros in its tensors, for hooks that unpack batches."""
-    blank = apply_to_collection(example, (torch.Tensor, np.ndarray), _zeros, allow_frozen=True)
-    return collate(collate_fn, [blank])
+def placeholder(collate_fn: Callable[[list[Any]], Any], example: Any, *, ones: bool = False) -> Any:
+    """A batch of one with the structure of ``example``, and zeros or ones for all its numbers."""
+
+    def blank(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.ones_like(value) if ones else torch.zeros_like(value)
+        if isinstance(value, np.ndarray):
+            return np.ones_like(value) if ones else np.zeros_like(value)
+        return type(value)(ones) if type(value) in (bool, int, float) or isinstance(value, np.number) else value
+
+    kinds = (torch.Tensor, np.ndarray, np.number, int, float)
+    return collate(collate_fn, [apply_to_collection(example, kinds, blank, allow_frozen=True)])
 
 
-def _zeros(value: Any) -> Any:
-    return torch.zeros_like(value) if isinstance(value, torch.Tensor) else np.zeros_like(value)
+@runtime_checkable
+class _Movable(Protocol):
+    def to(self, device: torch.device) -> Any: ...
+
+
+def moved(batch: Any, device: torch.device) -> Any:
+    """The batch on ``device``: whatever in it has a ``to`` method is moved."""
+
+    def move(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.to(device, non_blocking=device.type == "cuda")
+        return value if (result := value.to(device)) is None else result
+
+    return apply_to_collection(batch, (torch.Tensor, _Movable), move, allow_frozen=True)

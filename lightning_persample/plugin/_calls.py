@@ -12,14 +12,14 @@ from lightning.pytorch.utilities.memory import recursive_detach
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
-from lightning_persample._patch import patch_attributes
+from lightning_persample._torch import version_of
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.data._micro_batches import NOT_COLLATED
 from lightning_persample.gradients._objective import Objective, is_dry_run
-from lightning_persample.plugin import _lightning
-from lightning_persample.plugin._logs import LogBuffer
+from lightning_persample.plugin import _lightning, _patches
+from lightning_persample.plugin._logs import LogBuffer, Shared
 from lightning_persample.plugin._outputs import emptied, join
-from lightning_persample.plugin._ranks import on_all_ranks, without_collectives
+from lightning_persample.plugin._ranks import ranks_of
 
 
 class StepCalls:
@@ -29,6 +29,7 @@ class StepCalls:
         self._trainer, self._error = trainer, error
         self._module = trainer.lightning_module
         self._takes_index = is_param_in_hook_signature(self._module.training_step, "batch_idx", min_args=2)
+        self.ranks = ranks_of(trainer)
         self.logs = LogBuffer(self._module)
         self._outputs: list[tuple[Tensor, dict[str, Any], int]] = []
         self._blank: dict[str, Any] = {}
@@ -36,20 +37,14 @@ class StepCalls:
         self._arrival: tuple[Any, list[Any]] | None = None
         self._own_transfer = False
 
-    def objective(self, collate_fn: Callable[[list[Any]], Any]) -> Objective:
-        return Objective(self._module, collate_fn, self.loss)
+    def objective(self, collate_fn: Callable[[list[Any]], Any], step: Callable[[Any], Any] | None = None) -> Objective:
+        """The module's ``training_step``, or ``step(batch)`` in its place, behind the transfer hooks."""
+        return Objective(self._module, collate_fn, partial(self.loss, step=step))
 
-    def loss(self, batch: Any, count: int) -> Tensor | None:
+    def loss(self, batch: Any, count: int, step: Callable[[Any], Any] | None = None) -> Tensor | None:
         """The loss of a collated batch of ``count`` samples. A dry run leaves no logs or outputs."""
         with self.logs.recording(0 if is_dry_run() else count):
-            if self._transferred is not None and batch is self._transferred[0]:
-                (_, batch), self._transferred = self._transferred, None
-            else:
-                with patch_attributes(self, _own_transfer=True):
-                    batch = _lightning.to_device(self._trainer, batch)
-            index = [max(_lightning.batches_begun(self._trainer) - 1, 0)] if self._takes_index else []
-            with self._trainer.precision_plugin.train_step_context():
-                output = self._module.training_step(batch, *index)
+            output = (step or self._training_step)(self._on_device(batch))
         loss, extras = _parse(output)
         if extras and not self._blank:
             self._blank = emptied(extras, count)
@@ -57,12 +52,30 @@ class StepCalls:
             self._outputs.append((loss.detach(), recursive_detach(extras) if extras else extras, count))
         return loss
 
-    def adopt(self, logical: LogicalBatch, batch: Any) -> None:
-        """Take over the first micro-batch, which Lightning has transferred already, as ``batch``."""
+    def _on_device(self, batch: Any) -> Any:
+        if self._transferred is not None and batch is self._transferred[0]:
+            (_, batch), self._transferred = self._transferred, None
+            return batch
+        self._own_transfer = True
+        try:
+            return _lightning.to_device(self._trainer, batch)
+        finally:
+            self._own_transfer = False
+
+    def _training_step(self, batch: Any) -> Any:
+        index = [max(_lightning.batches_begun(self._trainer) - 1, 0)] if self._takes_index else []
+        with self._trainer.precision_plugin.train_step_context():
+            return self._module.training_step(batch, *index)
+
+    def verify_arrival(self, logical: LogicalBatch, batch: Any) -> bool:
+        """Refuse if a hook changed ``batch``, which is the first micro-batch as Lightning has transferred it.
+
+        Returns whether that could be seen. If not, that micro-batch is collated again.
+        """
         noted, self._arrival = self._arrival, None
         arrival = noted[1] if noted is not None and noted[0] is batch else None
         if not logical.micros:
-            return
+            return False
         if arrival is not None and arrival != _fingerprint(batch):
             raise self._error(
                 "on_train_batch_start changed the batch in place, but that hook sees only the first micro-batch. "
@@ -70,7 +83,12 @@ class StepCalls:
             )
         if arrival is None or _OPAQUE in arrival:
             logical.micros[0].batch = NOT_COLLATED
-        else:
+            return False
+        return True
+
+    def adopt(self, logical: LogicalBatch, batch: Any) -> None:
+        """Use Lightning's ``batch`` for the first micro-batch, and do not transfer that again."""
+        if self.verify_arrival(logical, batch):
             self._transferred = logical.micros[0].batch, batch
 
     def adopt_whole(self, batch: Any) -> None:
@@ -79,10 +97,8 @@ class StepCalls:
 
     def watching_arrivals(self, guard: Callable[[], Any] = nullcontext) -> AbstractContextManager[None]:
         """Note how each training batch looks before the batch hooks get it. Lightning transfers it in ``guard()``."""
-        strategy = self._trainer.strategy
-        to_device = strategy.batch_to_device
 
-        def batch_to_device(*args: Any, **kwargs: Any) -> Any:
+        def transfer(to_device: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if self._own_transfer or not self._trainer.training:
                 return to_device(*args, **kwargs)
             with guard():
@@ -90,34 +106,32 @@ class StepCalls:
             self._arrival = batch, _fingerprint(batch)
             return batch
 
-        return patch_attributes(strategy, batch_to_device=batch_to_device)
+        return _patches.take_over_transfer(self._trainer, transfer)
 
-    def run(self, work: Callable[[], Any]) -> list[Any]:
+    def run(self, work: Callable[[], None], together: Callable[[Callable[[], Shared]], list[Shared]]) -> None:
         """Run ``work``, which makes this batch's calls, and log for them all.
 
-        Returns each rank's result. If one rank fails, all raise.
+        ``together`` runs a function and gives every rank's result, as :meth:`Ranks.run` does.
         """
-        several = self._trainer.world_size > 1
 
-        def alone() -> Any:
+        def alone() -> Shared:
             with self.isolated():
-                result = work()
-            return result, self.logs.shared() if several else {}
+                work()
+            return self.logs.shared() if self.ranks.world_size > 1 else {}
 
         self._outputs = []
         try:
-            results, logs = zip(*on_all_ranks(self._trainer, alone), strict=True)
-            self.logs.flush(logs)
-            return list(results)
+            self.logs.merge(together(alone), self.ranks)
+            self.logs.flush()
         finally:
             self._transferred = None
 
     def isolated(self) -> AbstractContextManager[None]:
         """Keep calls from waiting for other ranks, which make a different number of them."""
-        return without_collectives(self._trainer, self._error)
+        return _patches.without_collectives(self._trainer, self._error)
 
-    def output(self, gradients: Mapping[Any, Tensor]) -> dict[str, Any]:
-        """What Lightning gets for the batch: the samples' mean loss, whose backward pass sets ``p.grad``.
+    def output(self, write: Callable[[], None]) -> dict[str, Any]:
+        """What Lightning gets for the batch: the samples' mean loss, whose backward pass calls ``write``.
 
         Gradients that were set any earlier would fall to the ``zero_grad`` that follows ``training_step``.
         """
@@ -128,14 +142,9 @@ class StepCalls:
         else:
             loss, rest = torch.zeros((), device=self._module.device), self._blank
         loss = loss.detach().requires_grad_()
-        loss.register_hook(partial(_write, dict(gradients)))
+        waiting = [write]  # A hook may keep the loss, which must not keep the gradients.
+        loss.register_hook(lambda _: waiting.pop()() if waiting else None)
         return {**(rest if isinstance(rest, dict) else {}), "loss": loss}
-
-
-def _write(gradients: dict[Any, Tensor], _: Tensor) -> None:
-    while gradients:
-        parameter, gradient = gradients.popitem()
-        parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
 
 
 def _parse(output: Any) -> tuple[Tensor | None, dict[str, Any]]:
@@ -153,7 +162,7 @@ _OPAQUE = object()
 def _fingerprint(value: Any) -> list[Any]:
     """Changes if the batch is changed in place, unless it holds ``_OPAQUE``."""
     if isinstance(value, Tensor):
-        return [id(value), 0 if value.is_inference() else value._version]
+        return [id(value), version_of(value)]
     if isinstance(value, Mapping):
         return [mark for item in value.items() for mark in _fingerprint(item)]
     if isinstance(value, (list, tuple)):

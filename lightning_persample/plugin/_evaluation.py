@@ -8,15 +8,13 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torchmetrics import Metric
 
-from lightning_persample._patch import patch_attributes
 from lightning_persample.data._loader import OpenLoader
 from lightning_persample.data._micro_batches import NOT_COLLATED, collate
 from lightning_persample.data._ordered_splits import in_order
-from lightning_persample.plugin import _lightning
+from lightning_persample.plugin import _lightning, _patches
 from lightning_persample.plugin._feed import Intake
 from lightning_persample.plugin._logs import LogBuffer
 from lightning_persample.plugin._outputs import join
-from lightning_persample.plugin._ranks import without_collectives
 
 _HOOKS = {"fit": "validation_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 
@@ -34,8 +32,7 @@ def ragged_evaluation(trainer: Trainer, stage: str, max_count: int | None) -> It
         return OpenLoader(loader, split, keep_samples=False)
 
     intake = Intake(trainer, stage, hook, opened)
-    step = partial(_step, trainer, intake, getattr(trainer.strategy, hook))
-    with intake.attached(), patch_attributes(trainer.strategy, **{hook: step}):
+    with intake.attached(), _patches.take_over_step(trainer, hook, partial(_step, trainer, intake)):
         yield
 
 
@@ -46,7 +43,7 @@ def _step(trainer: Trainer, intake: Intake, step: Callable[..., Any], batch: Any
         return step(batch, *args)
     logs, outputs = LogBuffer(trainer.lightning_module), []
     counts: list[int] = []
-    with without_collectives(trainer, RuntimeError):
+    with _patches.without_collectives(trainer, RuntimeError):
         for micro in logical.drain():
             if counts:
                 batch = collate(feed.source.collate_fn, micro.samples) if micro.batch is NOT_COLLATED else micro.batch

@@ -12,10 +12,16 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 
 from lightning_persample.data._loader import OpenLoader, why_closed
 from lightning_persample.data._logical_batch import LogicalBatch, placeholder
-from lightning_persample.plugin import _lightning
+from lightning_persample.plugin import _patches
 
 Opener = Callable[[Any, Any], OpenLoader]
 """From a loader as the user gave it, and as Lightning prepared it, to its opened form."""
+Show = Callable[[LogicalBatch, OpenLoader], Any]
+"""From a logical batch and its loader to what Lightning gets."""
+
+
+def first_micro_batch(logical: LogicalBatch, source: OpenLoader) -> Any:
+    return logical.micros[0].batch if logical.micros else placeholder(source.collate_fn, source.example)
 
 
 class Feed(CombinedLoader):
@@ -25,10 +31,12 @@ class Feed(CombinedLoader):
     samplers, worker seeds, prediction indices), and ``trainer.train_dataloader`` yields what the user expects.
     """
 
-    def __init__(self, loaders: Any, mode: Any, opener: Callable[[Any, Any], Any]) -> None:
+    def __init__(
+        self, loaders: Any, mode: Any, opener: Callable[[Any, Any], Any], show: Show = first_micro_batch
+    ) -> None:
         super().__init__(loaders, mode)
         self._given = list(self.flattened)
-        self._kind, self._opener = mode, opener
+        self._kind, self._opener, self._show = mode, opener, show
         self._opened: list[Any] = []
         self._fetched: deque[tuple[LogicalBatch | None, int]] = deque()
         self._ahead = 0
@@ -67,8 +75,7 @@ class Feed(CombinedLoader):
         logical = batch if isinstance(batch, LogicalBatch) else None
         self._fetched.append((logical, loader_index))
         if logical is not None:
-            source = self._opened[loader_index]
-            batch = logical.micros[0].batch if logical.micros else placeholder(source.collate_fn, source.example)
+            batch = self._show(logical, self._opened[loader_index])
         return batch, batch_index, loader_index
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -99,7 +106,7 @@ class Intake:
         return self._closed if self.feed is None else self.feed.source.why_stacked
 
     def attached(self) -> AbstractContextManager[None]:
-        return _lightning.intercept_loaders(self._trainer, self._stage, self._load)
+        return _patches.intercept_loaders(self._trainer, self._stage, self._load)
 
     def _load(self, request: Callable[[], Any]) -> Any:
         loaders, training = request(), self._stage == "train"

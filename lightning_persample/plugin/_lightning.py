@@ -1,23 +1,25 @@
 """Every private name of Lightning that the plugin uses. ``tests/plugin/test_lightning.py`` pins each one."""
 
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 from multiprocessing.process import BaseProcess
 from subprocess import Popen
 from typing import Any
 
-from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
+from lightning.fabric.wrappers import _FabricDataLoader, _FabricModule
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops.utilities import _parse_loop_limits
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
 from torchmetrics import Metric
 
-from lightning_persample._patch import patch_attributes
+FabricLoader = _FabricDataLoader
+FABRIC_BACKWARD_CHECK = _FabricModule, "_register_backward_hook"
+"""The method by which a Fabric module makes any backward pass but ``fabric.backward`` raise."""
 
-generator_states: Callable[[], dict[str, Any]] = _collect_rng_states
-set_generator_states: Callable[[dict[str, Any]], None] = _set_rng_states
+
+def inside_fabric_loader(loader: _FabricDataLoader) -> Any:
+    return loader._dataloader
 
 
 def require_lightning_trainer(trainer: object) -> None:
@@ -45,18 +47,13 @@ def _loop(trainer: Trainer, stage: str) -> Any:
     }[stage]
 
 
-def intercept_loaders(
-    trainer: Trainer, stage: str, replace: Callable[[Callable[[], Any]], Any]
-) -> AbstractContextManager[None]:
-    """Give a loop ``replace(request)`` in place of the user's loaders, which ``request()`` returns.
+def data_source(trainer: Trainer, stage: str) -> Any:
+    """What a loop asks for its loaders, by ``dataloader()``."""
+    return _loop(trainer, stage)._data_source
 
-    ``stage`` is ``"train"``, or the Trainer method whose evaluation loop is meant.
-    """
-    loop = _loop(trainer, stage)
-    # An earlier hook may have made the loop load its data already.
-    loop._combined_loader = None
-    request = loop._data_source.dataloader
-    return patch_attributes(loop._data_source, dataloader=lambda: replace(request))
+
+def forget_loaders(trainer: Trainer, stage: str) -> None:
+    _loop(trainer, stage)._combined_loader = None
 
 
 def passed_train_loader(trainer: Trainer) -> Any:
@@ -70,8 +67,8 @@ def injects_samplers(trainer: Trainer) -> bool:
     return trainer._accelerator_connector.use_distributed_sampler and trainer.world_size > 1
 
 
-def without_injected_samplers(trainer: Trainer) -> AbstractContextManager[None]:
-    return patch_attributes(trainer._accelerator_connector, use_distributed_sampler=False)
+def accelerator_connector(trainer: Trainer) -> Any:
+    return trainer._accelerator_connector
 
 
 def batches_begun(trainer: Trainer) -> int:
@@ -104,16 +101,9 @@ def to_device(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:
     return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
 
 
-def watch_training_logs(trainer: Trainer, seen: Callable[[str, str], None]) -> AbstractContextManager[None]:
-    """Call ``seen(hook, name)`` before each value that a training hook logs is stored."""
-    results = trainer.fit_loop.epoch_loop._results
-    store = results.log
-
-    def log(hook: str, name: str, *args: Any, **kwargs: Any) -> None:
-        seen(hook, name)
-        store(hook, name, *args, **kwargs)
-
-    return patch_attributes(results, log=log)
+def training_results(trainer: Trainer) -> Any:
+    """Where the values that training hooks log are stored, by ``log(hook, name, ...)``."""
+    return trainer.fit_loop.epoch_loop._results
 
 
 def forget_step_logs(trainer: Trainer) -> None:
@@ -153,13 +143,6 @@ def forget_computed(metric: Metric) -> None:
 def start_method(strategy: Strategy) -> str | None:
     """How this process was started, if a parent waits for its results; else None."""
     return strategy.launcher._start_method if isinstance(strategy.launcher, _MultiProcessingLauncher) else None
-
-
-def add_to_worker_results(strategy: Strategy, key: str, collect: Callable[[], Any]) -> None:
-    """In a spawned or forked process: send ``collect()`` along with the results of the run."""
-    launcher: Any = strategy.launcher
-    results = launcher.get_extra_results
-    launcher.get_extra_results = lambda trainer: {**results(trainer), key: collect()}
 
 
 def child_processes(strategy: Strategy) -> list[Popen]:

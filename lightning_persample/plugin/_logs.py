@@ -2,8 +2,8 @@
 
 import inspect
 import numbers
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,10 +13,12 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_persample._patch import patch_attributes
-from lightning_persample.plugin import _lightning
+from lightning_persample.distributed._ranks import Ranks
+from lightning_persample.model._index import ModelIndex
+from lightning_persample.plugin import _lightning, _patches
 
 _OPTIONS = list(inspect.signature(LightningModule.log).parameters)[3:]
+_LOCAL_OPTIONS = ("sync_dist_group", "batch_size")
 
 
 @dataclass
@@ -44,8 +46,8 @@ class _Entry:
         return values @ values.new_tensor(self.counts) / sum(self.counts)
 
 
-Shared = dict[str, tuple[dict[str, Any], float | None, int]]
-"""By name: the options of the call, its value on one rank, and the number of samples behind that."""
+Shared = dict[str, dict[str, Any]]
+"""By name, the options of a call. It holds no value, so it is the same from step to step."""
 
 
 class LogBuffer:
@@ -59,9 +61,9 @@ class LogBuffer:
 
     def recording(self, count: int) -> AbstractContextManager[None]:
         """Keep what the module logs as the values of ``count`` samples. With 0, drop it."""
-        return patch_attributes(self._module, log=partial(self._record, self._module.log, count))
+        return _patches.take_over_log(self._module, partial(self._record, count))
 
-    def _record(self, log: Any, count: int, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+    def _record(self, count: int, log: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         self.names.add(name)
         if not count:
             return
@@ -77,36 +79,47 @@ class LogBuffer:
         entry.counts.append(count)
 
     def shared(self) -> Shared:
-        """What the other ranks need: the synced values, and the metrics, which every rank must log to sync them."""
+        """What every rank must log, even with no sample: the synced values, and the metrics."""
         shared: Shared = {}
         for name, entry in self._entries.items():
-            options = {key: value for key, value in entry.options.items() if key != "sync_dist_group"}
-            if entry.metric is not None and not options.get("metric_attribute"):
-                paths = (path for path, module in self._module.named_modules() if module is entry.metric)
-                options["metric_attribute"] = next(paths, None)
             if entry.metric is not None or entry.shares_value:
-                value = entry.value(self._module.device) if entry.shares_value else None
-                shared[name] = options, None if value is None else float(value), sum(entry.counts)
+                shared[name] = {key: value for key, value in entry.options.items() if key not in _LOCAL_OPTIONS}
+            if entry.metric is not None and not entry.options.get("metric_attribute"):
+                modules = ModelIndex.of(self._module).modules.items()
+                shared[name]["metric_attribute"] = next((path for path, m in modules if m is entry.metric), None)
         return shared
 
-    def flush(self, ranks: Sequence[Shared] = ()) -> None:
-        """Log each name once. ``ranks`` holds every rank's :meth:`shared`, and then no collective follows."""
-        entries, self._entries = self._entries, {}
-        for name in dict.fromkeys(name for rank in ranks for name in rank):
-            found = [rank[name] for rank in ranks if name in rank]
-            options = found[0][0]
-            path = options.get("metric_attribute")
-            merged = _Entry(options, _find(self._module, path) if path else None)
-            if merged.shares_value:
-                merged.values = [value for _, value, _ in found if value is not None]
-                merged.counts = [count for _, value, count in found if value is not None]
-            elif name in entries:
-                merged.metric = entries[name].metric
-                merged.values, merged.counts = entries[name].values, entries[name].counts
-            if merged.metric is None:
+    def merge(self, shared: Sequence[Shared], ranks: Ranks) -> None:
+        """Take in every rank's :meth:`shared` and synced values, so that :meth:`flush` needs no collective."""
+        merged: dict[str, _Entry] = {}
+        for name, options in (item for rank in shared for item in rank.items()):
+            if name not in merged:
+                path = options.get("metric_attribute")
+                metric: Any = ModelIndex.of(self._module).modules.get(path) if path else None
+                merged[name] = _Entry(dict(options), metric)
+        if synced := [name for name, entry in merged.items() if entry.shares_value]:
+            table = ranks.stack(torch.stack([self._value_and_count(name) for name in synced])).transpose(0, 1)
+            for name, rows in zip(synced, table.tolist(), strict=True):
+                merged[name].values = [value for value, count in rows if count]
+                merged[name].counts = [int(count) for _, count in rows if count]
+        for name, entry in merged.items():
+            if name not in synced and (own := self._entries.get(name)) is not None:
+                entry.metric, entry.values, entry.counts = own.metric, own.values, own.counts
+            if entry.metric is None:
                 # The value is the same on all ranks already. This option is how Lightning is told not to sync it.
-                merged.options = options | {"rank_zero_only": True}
-            entries[name] = merged
+                entry.options["rank_zero_only"] = True
+        self._entries |= merged
+
+    def _value_and_count(self, name: str) -> Tensor:
+        pair = torch.zeros(2, dtype=torch.float64, device=self._module.device)
+        if (entry := self._entries.get(name)) is not None and entry.values:
+            value = entry.value(pair.device)
+            pair[0], pair[1] = value.reshape(()) if isinstance(value, Tensor) else value, sum(entry.counts)
+        return pair
+
+    def flush(self) -> None:
+        """Log each name once."""
+        entries, self._entries = self._entries, {}
         for name, entry in entries.items():
             value = entry.value(self._module.device)
             if entry.metric is not None:
@@ -115,23 +128,3 @@ class LogBuffer:
             if value is not None:
                 entry.options["batch_size"] = sum(entry.counts) or 1
                 self._module.log(name, value, **entry.options)
-
-
-def _find(module: LightningModule, path: str) -> Any:
-    return dict(module.named_modules()).get(path)
-
-
-@contextmanager
-def local_metrics(module: LightningModule) -> Iterator[None]:
-    """Keep the module's metrics from syncing, as ranks make different numbers of calls."""
-    metrics = [child for child in module.modules() if isinstance(child, Metric)]
-    with ExitStack() as stack:
-        for metric in metrics:
-            stack.enter_context(patch_attributes(metric, distributed_available_fn=_never))
-            # A rank that kept a local result would skip the sync at the end of the epoch.
-            stack.callback(_lightning.forget_computed, metric)
-        yield
-
-
-def _never() -> bool:
-    return False

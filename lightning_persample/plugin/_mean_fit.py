@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler, RandomSampler
 
-from lightning_persample._patch import patch_attributes
 from lightning_persample.data._loader import OpenLoader, SampledRequests
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.data._micro_batches import group
+from lightning_persample.distributed._sum import FlatSum
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients._runner import Runner
-from lightning_persample.plugin import _lightning, _ranks
+from lightning_persample.model._index import indexed
+from lightning_persample.plugin import _lightning, _patches
 from lightning_persample.plugin._calls import StepCalls
 from lightning_persample.plugin._feed import Intake, takes_iterator
 
@@ -31,11 +31,11 @@ class MeanFit:
         self.intake = Intake(trainer, "train", "training_step", self._open)
         self._source: OpenLoader | None = None
         self._runner: Runner | None = None
-        self._sum: _Sum | None = None
+        self._sum: FlatSum | None = None
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        step = patch_attributes(self._trainer.strategy, training_step=self._training_step)
+        step = _patches.take_over_step(self._trainer, "training_step", self._training_step)
         with self.intake.attached(), self._calls.watching_arrivals(), step:
             yield
 
@@ -48,7 +48,7 @@ class MeanFit:
         split = partial(group, collate_fn=prepared.collate_fn, max_count=self._micro_batch_size)
         return OpenLoader(prepared, split, SampledRequests(prepared, limit))
 
-    def _training_step(self, batch: Any, *_: Any) -> dict[str, Any]:
+    def _training_step(self, original: Any, batch: Any, *_: Any) -> dict[str, Any]:
         trainer = self._trainer
         if not self._module.automatic_optimization or takes_iterator(trainer, "training_step"):
             raise ValueError(
@@ -57,16 +57,18 @@ class MeanFit:
             )
         if self._sum is None or (_lightning.batches_begun(trainer) - 1) % trainer.accumulate_grad_batches == 0:
             _lightning.forget_step_logs(trainer)
-            self._sum = _Sum(self._objective(None).trainable())
+            self._sum = FlatSum(self._objective(None).trainable(), self._calls.ranks, extra=1)  # and the sample count
         total, logical = self._sum, self.intake.current
-        self._calls.run(
-            partial(self._add_whole, total, batch) if logical is None else partial(self._add, total, logical, batch)
-        )
+        add = partial(self._add_whole, total, batch) if logical is None else partial(self._add, total, logical, batch)
+        with indexed(self._module):
+            self._calls.run(add, self._calls.ranks.run)
         if _lightning.is_accumulating(trainer):
-            return self._calls.output({})
+            return self._calls.output(lambda: None)
         self._sum = None
-        _ranks.sum_over_ranks(trainer, total.flat)
-        return self._calls.output(total.mean())
+        total.reduce()
+        for flat in total.owned:
+            flat /= total.extra[0].real.clamp(min=1).to(flat.device)
+        return self._calls.output(partial(_accumulate, total.by_parameter()))
 
     def _objective(self, collate_fn: Any) -> Objective:
         return Objective(self._module, collate_fn, self._loss)
@@ -77,18 +79,21 @@ class MeanFit:
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         return loss if loss is None or scaler is None else scaler.scale(loss)
 
-    def _add(self, total: "_Sum", logical: LogicalBatch, batch: Any) -> None:
+    def _add(self, total: FlatSum, logical: LogicalBatch, batch: Any) -> None:
         self._calls.adopt(logical, batch)
         source = self.intake.feed.source  # type: ignore[union-attr]
         if self._runner is None or source is not self._source:
             self._source, self._runner = source, Runner(self._objective(source.collate_fn), mixing="share")
         for micro in logical.drain():
             for part in self._runner.parts(micro):
-                part.add_to(total.by_name(part.names, self._module), total.flat.new_ones(len(part.positions)))
+                # A parameter that was thawed within this step trains from the next one.
+                late = {name: self._module.get_parameter(name) for name in part.names if name not in total.totals}
+                unused = {name: total.extra.new_zeros(parameter.shape) for name, parameter in late.items()}
+                part.add_to(total.totals | unused, total.extra.real.new_ones(len(part.positions)))
                 del part
-        total.count(len(logical.samples))
+        total.extra += len(logical.samples)
 
-    def _add_whole(self, total: "_Sum", batch: Any) -> None:
+    def _add_whole(self, total: FlatSum, batch: Any) -> None:
         """For a loader that hides its samples, a batch counts as one sample."""
         self._calls.adopt_whole(batch)
         self._module.zero_grad()
@@ -96,30 +101,11 @@ class MeanFit:
             loss.mean().backward()
         for name, parameter in total.parameters.items():
             if parameter.grad is not None:
-                total.views[name] += parameter.grad
+                total.totals[name] += parameter.grad
         self._module.zero_grad()
-        total.count(1)
+        total.extra += 1
 
 
-class _Sum:
-    """The gradients of one step and, last, the number of samples, in one flat buffer."""
-
-    def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
-        self.parameters = parameters
-        sizes = [parameter.numel() for parameter in parameters.values()]
-        dtype = reduce(torch.promote_types, {parameter.dtype for parameter in parameters.values()}, torch.float32)
-        self.flat = torch.zeros(sum(sizes) + 1, dtype=dtype, device=next(iter(parameters.values())).device)
-        pieces = self.flat[:-1].split(sizes)
-        self.views = {name: piece.view(p.shape) for (name, p), piece in zip(parameters.items(), pieces, strict=True)}
-
-    def by_name(self, names: list[str], model: nn.Module) -> dict[str, Tensor]:
-        """Where to add each gradient. A parameter that was thawed within this step trains from the next one."""
-        late = {name: model.get_parameter(name) for name in names if name not in self.views}
-        return self.views | {name: self.flat.new_zeros(parameter.shape) for name, parameter in late.items()}
-
-    def count(self, samples: int) -> None:
-        self.flat[-1] += samples
-
-    def mean(self) -> dict[nn.Parameter, Tensor]:
-        self.flat[:-1] /= self.flat[-1].real.clamp(min=1)
-        return {p: self.views[name].to(p.dtype) for name, p in self.parameters.items()}
+def _accumulate(gradients: dict[nn.Parameter, Tensor]) -> None:
+    for parameter, gradient in gradients.items():
+        parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient

@@ -8,19 +8,18 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerStatus
 
-from lightning_persample._patch import patch_attributes
 from lightning_persample.gradients._runner import check_method
-from lightning_persample.plugin import _lightning, _ranks
+from lightning_persample.plugin import _lightning, _patches, _ranks
 from lightning_persample.plugin._evaluation import ragged_evaluation
 from lightning_persample.plugin._lineage import inherit_ledger
 from lightning_persample.plugin._private_fit import PrivateFit
 from lightning_persample.plugin._progress import Progress
 from lightning_persample.plugin._spawn import Returning, leave_note, recover_note, return_to_parent
 from lightning_persample.plugin._strategy import PerSampleStrategy
-from lightning_persample.privacy._dpsgd import DPSGD
 from lightning_persample.privacy._errors import PrivacyError, refuse
+from lightning_persample.privacy._safeguards import NOT_EXPLAINED
 from lightning_persample.privacy._settings import PrivacySettings, check_count
-from lightning_persample.privacy.reporting._report import PrivacyReport
+from lightning_persample.privacy._state import Accounted, PrivacyState
 
 _DETACHED = (
     "DifferentialPrivacy is not attached to this fit, so the step would have no clipping or noise. Give it to "
@@ -34,13 +33,16 @@ _MADE_IN_A_RANK = (
 )
 
 
-class DifferentialPrivacy(Returning):
+class DifferentialPrivacy(Accounted, Returning):
     """Trains an unchanged LightningModule and DataLoader with DP-SGD.
 
     Each optimizer step draws a Poisson sample, clips each sample's gradient to ``max_grad_norm``, adds Gaussian noise
     to the sum and divides by the expected batch size. The weights, and all that this callback logs by default, are
     then (``epsilon``, ``delta``)-private for adding or removing one item of the dataset. A set-up in which that would
     not hold raises ``PrivacyError``.
+
+    Under manual optimization, ``training_step`` gets a :class:`Draw` in place of a batch. ``max_grad_norm`` and
+    ``noise_multiplier`` can be set between steps.
 
     Args:
         delta: The delta of the guarantee, usually well below one over the dataset's size.
@@ -95,45 +97,20 @@ class DifferentialPrivacy(Returning):
             secure_noise=secure_noise,
             seed=seed,
         )
-        self._dpsgd = DPSGD(settings)
-        self._explanation = "No fit has run yet, so no parameter has been seen."
+        self._state = self._dpsgd = PrivacyState(settings)
+        self._explanation = NOT_EXPLAINED
         self._fit: PrivateFit | None = None
         self._attached: dict[Trainer, ExitStack] = {}
         self._made_by_module = _lightning.in_configure_callbacks()
 
-    @property
-    def epsilon(self) -> float:
-        """What all steps so far have spent, at ``delta``."""
-        return self._dpsgd.budget.epsilon
-
-    @property
-    def noise_multiplier(self) -> float | None:
-        """The multiplier in use. With ``target_epsilon`` it is None until training starts."""
-        return self._dpsgd.budget.noise_multiplier
-
-    @property
-    def steps(self) -> int:
-        """The optimizer steps in the ledger, over all fits and resumes."""
-        return self._dpsgd.budget.steps
-
-    def report(self) -> PrivacyReport:
-        """The guarantee, how it was obtained and what it does not cover. It prints as a paragraph."""
-        return self._dpsgd.report()
-
     def explain(self) -> str:
         """How each parameter's per-sample gradient is computed, and why."""
-        return self._explanation if self._fit is None or self._fit.runner is None else self._fit.runner.explain()
+        return self._explanation if self._fit is None or not self._fit.progress else self._fit.training.explain()
 
     @property
     def state_key(self) -> str:
         # A key made from the class or its arguments would lose the ledger whenever one of them changed.
         return "DifferentialPrivacy"
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._dpsgd.state_dict()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._dpsgd.load_state_dict(state_dict)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         _lightning.drop_loader_states(checkpoint)
@@ -147,7 +124,7 @@ class DifferentialPrivacy(Returning):
             self._detach(self._fit.trainer)
         if stage == "fit" and self._made_by_module and _lightning.start_method(trainer.strategy):
             refuse([_MADE_IN_A_RANK])
-        inherit_ledger(self._dpsgd, [trainer, pl_module] if self._made_by_module else [trainer])
+        inherit_ledger(self._state, [trainer, pl_module] if self._made_by_module else [trainer])
         self._attached[trainer] = attached = ExitStack()
         return_to_parent(trainer, self, self._sent)
         strategy, strategy_size = trainer.strategy, None
@@ -157,15 +134,14 @@ class DifferentialPrivacy(Returning):
             strategy._detach()
             strategy_size = strategy.micro_batch_size
             if trainer.world_size == 1:
-                attached.enter_context(_lightning.without_injected_samplers(trainer))
+                attached.enter_context(_patches.without_injected_samplers(trainer))
         if stage == "fit":
             _ranks.own_weights(trainer)
             note = partial(leave_note, trainer, self, self._sent)
-            fit = PrivateFit(trainer, self._dpsgd, self._method, self._micro_batch_size or strategy_size, note)
+            fit = PrivateFit(trainer, self._state, self._method, self._micro_batch_size or strategy_size, note)
             attached.enter_context(fit.attached())
             self._fit = fit
-            resume = partial(self._resume, trainer, strategy.load_model_state_dict)
-            attached.enter_context(patch_attributes(strategy, load_model_state_dict=resume))
+            attached.enter_context(_patches.take_over_weight_loading(trainer, partial(self._resume, trainer)))
         attached.enter_context(ragged_evaluation(trainer, stage, strategy_size))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -249,5 +225,5 @@ class DifferentialPrivacy(Returning):
             self._fit = None
         if (attached := self._attached.pop(trainer, None)) is not None:
             attached.close()
-        if fit is not None and fit.runner is not None:
-            self._explanation = fit.runner.explain()
+        if fit is not None and fit.training.explain() != NOT_EXPLAINED:
+            self._explanation = fit.training.explain()

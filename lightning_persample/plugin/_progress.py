@@ -4,7 +4,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from lightning_persample.privacy._dpsgd import DPSGD
+from lightning_persample.privacy._state import PrivacyState
 from lightning_persample.privacy.accounting._budget import Plan
 from lightning_persample.tracking._keys import EPSILON, QUANTILES, NormStatistics
 from lightning_persample.tracking._privacy_log import PrivacyLog
@@ -13,21 +13,21 @@ from lightning_persample.tracking._privacy_log import PrivacyLog
 class Progress:
     """Shows only what is public or covered by epsilon, unless ``statistics="exact"`` asks for more."""
 
-    def __init__(self, trainer: Trainer, dpsgd: DPSGD, plan: Plan, method: str, steps_left: int | None) -> None:
-        self._trainer, self._dpsgd = trainer, dpsgd
+    def __init__(self, trainer: Trainer, state: PrivacyState, plan: Plan, steps_left: int | None) -> None:
+        self._trainer, self._state = trainer, state
         self._unlogged = False
-        _announce(trainer, dpsgd, plan, method, steps_left)
+        _announce(trainer, state, plan, steps_left)
         planned = {
             "noise_multiplier": plan.noise_multiplier,
             "sample_rate": plan.sample_rate,
             "expected_batch_size": plan.expected_batch_size,
             "total_steps": plan.last_step,
-            "method": method,
+            "method": state.history.method,
         }
-        self._log = PrivacyLog(trainer, dpsgd.settings.public() | planned)
+        self._log = PrivacyLog(trainer, state.settings.public() | planned)
 
     def stepped(self) -> None:
-        epsilon = self._dpsgd.budget.live_epsilon
+        epsilon = self._state.budget.live_epsilon
         self._trainer.progress_bar_metrics["epsilon"] = epsilon
         self._trainer.callback_metrics[EPSILON] = torch.tensor(epsilon, dtype=torch.float64)
         self._unlogged = True
@@ -35,42 +35,43 @@ class Progress:
     def after_batch(self) -> None:
         every = self._trainer.log_every_n_steps  # type: ignore[attr-defined]
         if every and self._trainer.global_step % every == 0:
-            self._write(self._dpsgd.budget.live_epsilon)
+            self._write(self._state.budget.live_epsilon)
 
     def before_validation(self) -> None:
         if self._trainer.loggers:
-            self._log.before_validation(self._dpsgd.budget.live_epsilon)
+            self._log.before_validation(self._state.budget.live_epsilon)
 
     def after_validation(self) -> None:
         self._log.after_validation()
 
     def end(self) -> None:
         if self._trainer.loggers:
-            self._write(self._dpsgd.budget.epsilon)
-            self._log.end(self._dpsgd.report())
+            self._write(self._state.budget.epsilon)
+            self._log.end(self._state.report())
 
     def _write(self, epsilon: float) -> None:
         if not (self._unlogged and self._trainer.loggers):
             return
         self._unlogged = False
         statistics = {}
-        if (found := self._dpsgd.statistics()) is not None:
+        if (found := self._state.statistics()) is not None:
             quantiles = {q: found.quantile(q) for q in QUANTILES}
             shown = NormStatistics(found.edges, found.shares, quantiles, found.clipped_fraction)
             statistics["private" if found.private else "exact"] = shown
-        noise = self._dpsgd.budget.noise_multiplier or 0.0
-        self._log.step(epsilon=epsilon, noise_multiplier=noise, max_grad_norm=self._dpsgd.bound, **statistics)
+        noise = self._state.budget.noise_multiplier or 0.0
+        self._log.step(epsilon=epsilon, noise_multiplier=noise, max_grad_norm=self._state.clipper.bound, **statistics)
 
 
-def _announce(trainer: Trainer, dpsgd: DPSGD, plan: Plan, method: str, steps_left: int | None) -> None:
-    settings = dpsgd.settings
+def _announce(trainer: Trainer, state: PrivacyState, plan: Plan, steps_left: int | None) -> None:
+    settings = state.settings
     length = "no set number of steps" if steps_left is None else f"{steps_left} steps"
-    after = f" after {dpsgd.budget.steps} earlier ones" if dpsgd.budget.steps else ""
+    after = f" after {state.budget.steps} earlier ones" if state.budget.steps else ""
     target = "" if settings.target_epsilon is None else f" for epsilon {settings.target_epsilon:g}"
     rank_zero_info(
         f"DifferentialPrivacy: {length}{after}, at sample rate {plan.sample_rate:.4g} "
         f"({plan.expected_batch_size:g} of {plan.dataset_size} items); noise multiplier {plan.noise_multiplier:.4g}"
-        f"{target} at delta {settings.delta:g}; {settings.clipping} clipping to {dpsgd.bound:g}; {method} method."
+        f"{target} at delta {settings.delta:g}; {settings.clipping} clipping to {state.clipper.bound:g}; "
+        f"{state.history.method} method."
     )
     if plan.expected_batch_size <= 1 < plan.dataset_size:
         rank_zero_warn(

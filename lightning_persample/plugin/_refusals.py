@@ -1,18 +1,15 @@
 """The Lightning set-ups in which the guarantee cannot be kept. Each problem names its cause and the way out."""
 
-import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, GradientAccumulationScheduler, LearningRateFinder
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
-from torch import nn
 
 from lightning_persample.plugin._feed import takes_iterator
-from lightning_persample.plugin._ranks import on_all_ranks
-from lightning_persample.privacy._errors import refuse
+from lightning_persample.privacy._safeguards import ModelParameters
 from lightning_persample.privacy.isolation._state_guard import state_problems
 
 # Counters that people log in order to keep the latest checkpoints.
@@ -26,10 +23,9 @@ CHANGING_ACCUMULATION = (
     "changes accumulate_grad_batches during the fit, and with it the sample rate that the noise is set for. "
     "Keep it constant, or reload the loader with another batch_size."
 )
-UNEQUAL_TRAINABLE = (
-    "The ranks differ in which parameters are trainable, so they would sum the gradients of different layers. The "
-    "global generators differ between ranks during a private fit: to freeze or thaw at random, use a generator of "
-    "your own, seeded alike on all ranks."
+SKIPPED = (
+    "A training batch was skipped without running training_step, so this draw is not the one for this step. "
+    "An optimizer_step override must always run optimizer_closure."
 )
 
 
@@ -55,11 +51,6 @@ def fatal_problems(trainer: Trainer) -> list[str]:
 def loop_problems(trainer: Trainer) -> list[str]:
     """Training loops in which ``training_step`` cannot be run on a draw, so they are refused with the loader."""
     problems, name = [], type(trainer.lightning_module).__name__
-    if not trainer.lightning_module.automatic_optimization:
-        problems.append(
-            f"{name} uses manual optimization (automatic_optimization = False), so its optimizers would step on raw "
-            "gradients. Return the loss from training_step and let Lightning step."
-        )
     if takes_iterator(trainer, "training_step"):
         problems.append(
             f"{name}.training_step takes dataloader_iter and fetches its own batches. Let it take (batch, batch_idx)."
@@ -72,27 +63,25 @@ def loop_problems(trainer: Trainer) -> list[str]:
     return problems
 
 
-def set_up_problems(trainer: Trainer) -> list[str]:
-    """What is wrong with the optimizer and the model as they are now."""
+def all_set_up_problems(trainer: Trainer) -> list[str]:
+    """What is wrong with the optimizer and the model as they are now, for a fit that ends before its first check."""
     module = trainer.lightning_module
-    return _optimization_problems(trainer) + hook_problems(module) + state_problems(module)
+    return optimization_problems(trainer) + ModelParameters.of(module).problems + state_problems(module)
 
 
-def _optimization_problems(trainer: Trainer) -> list[str]:
+def optimization_problems(trainer: Trainer) -> list[str]:
     problems = [
         f"{type(callback).__name__} {CHANGING_ACCUMULATION}"
         for callback in _callbacks(trainer)
         if isinstance(callback, GradientAccumulationScheduler)
     ]
-    if getattr(trainer.precision_plugin, "scaler", None) is not None:
+    if trainer.precision == "16-true":
         problems.append(
-            f"precision={trainer.precision!r} uses a gradient scaler, which skips steps depending on the data. "
-            'Use precision="bf16-mixed".'
+            'precision="16-true" is too narrow for fp16 gradients with noise. Use "16-mixed" or "bf16-true".'
         )
-    elif trainer.precision == "16-true":
-        problems.append('precision="16-true" is too narrow for fp16 gradients with noise. Use "bf16-true".')
     known = set(trainer.lightning_module.parameters())
-    for optimizer in trainer.optimizers:
+    # Under manual optimization, an optimizer may be for gradients that no draw gives.
+    for optimizer in trainer.optimizers if trainer.lightning_module.automatic_optimization else ():
         name = type(optimizer).__name__
         if isinstance(optimizer, torch.optim.LBFGS):
             problems.append(f"The optimizer {name} {REEVALUATION}")
@@ -103,29 +92,6 @@ def _optimization_problems(trainer: Trainer) -> list[str]:
                 f"{name} holds a tensor that is not a parameter of the LightningModule, and would get no gradient. "
                 "Register it, or its module, as an attribute."
             )
-    return problems
-
-
-def hook_problems(model: nn.Module) -> list[str]:
-    """Hooks that would be handed gradients before clipping and noise, and parameters that are sharded."""
-    hooked, sharded = [], []
-    for path, module in model.named_modules():
-        if module._backward_hooks or module._backward_pre_hooks:
-            hooked.append(path or type(module).__name__)
-        for name, parameter in module._parameters.items():
-            if parameter is not None and parameter.requires_grad:
-                if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
-                    hooked.append(f"{path}.{name}".lstrip("."))
-                if type(parameter) is not nn.Parameter and hasattr(parameter, "device_mesh"):
-                    sharded.append(f"{path}.{name}".lstrip("."))
-    problems = []
-    if hooked:
-        problems.append(
-            f"There are gradient hooks on {_some(hooked)}, as from WandbLogger.watch, which would see raw gradients. "
-            "Remove them: in on_before_optimizer_step, p.grad is private and can be logged or changed."
-        )
-    if sharded:
-        problems.append(f"{_some(sharded)} is sharded over the ranks. Keep the model whole, with PerSampleStrategy().")
     return problems
 
 
@@ -148,28 +114,5 @@ def monitor_problems(monitored: Sequence[tuple[str, str]], hook: str, logged: It
     ]
 
 
-def agree(trainer: Trainer, inspect: Callable[[], tuple[list[str], dict[str, Any]]]) -> None:
-    """Refuse on all ranks if ``inspect()`` finds a problem on any, or if the facts that it returns differ."""
-    problems, facts = zip(*on_all_ranks(trainer, inspect), strict=True)
-    refuse(list(dict.fromkeys(itertools.chain(*problems, _disagreements(facts)))))
-
-
-def _disagreements(ranks: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The facts on which a rank differs from rank zero."""
-    problems = []
-    for name, value in ranks[0].items():
-        other = next((rank for rank, facts in enumerate(ranks) if facts.get(name, value) != value), None)
-        if other is not None:
-            problems.append(
-                f"The ranks differ in {name}: {value!r} on rank 0, but {ranks[other][name]!r} on rank {other}. "
-                "Give all ranks the same settings, model and data, and seed any random_split with a generator."
-            )
-    return problems
-
-
 def _callbacks(trainer: Trainer) -> list[Callback]:
     return trainer.callbacks  # type: ignore[attr-defined]
-
-
-def _some(paths: Sequence[str]) -> str:
-    return ", ".join(map(repr, paths[:3])) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from lightning.pytorch import Callback, Trainer
 
-from lightning_persample.plugin import _lightning, _ranks
+from lightning_persample.plugin import _lightning, _patches, _ranks
 
 _living: "WeakValueDictionary[int, Returning]" = WeakValueDictionary()
 
@@ -40,7 +40,7 @@ class Returning(Callback):
 def return_to_parent(trainer: Trainer, callback: Returning, collect: Callable[[], Any]) -> None:
     """After this run, call ``_receive(collect())`` on the parent's callback. Does nothing without a waiting parent."""
     if (address := _original(trainer, callback)) is not None:
-        _lightning.add_to_worker_results(
+        _patches.add_to_worker_results(
             trainer.strategy, f"callback {address}", lambda: _ChildResult(address, collect())
         )
 

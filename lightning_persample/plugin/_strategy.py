@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_persample.plugin import _lightning, _ranks
+from lightning_persample.plugin import _lightning, _patches, _ranks
 from lightning_persample.plugin._evaluation import ragged_evaluation
 from lightning_persample.plugin._mean_fit import MeanFit
 from lightning_persample.privacy._settings import check_choice, check_count
@@ -72,7 +72,7 @@ class PerSampleStrategy(DDPStrategy):
         trainer, stage = self._trainer, TrainerFn(self._trainer.state.fn).value
         self._attached = ExitStack()
         if self._alone:
-            self._attached.enter_context(_lightning.without_injected_samplers(trainer))
+            self._attached.enter_context(_patches.without_injected_samplers(trainer))
         if stage == "fit":
             _ranks.own_weights(trainer)
             self._fit = MeanFit(trainer, self.micro_batch_size)
@@ -89,12 +89,12 @@ class PerSampleStrategy(DDPStrategy):
         return model
 
     def configure_ddp(self) -> None:
-        _ranks.start_equal(self._trainer)
+        _ranks.ranks_of(self._trainer).start_equal(self._trainer.lightning_module)
 
     def on_validation_start(self) -> None:
         if self._fit is not None:
             # Running statistics have drifted apart, and rank zero's are the ones that checkpoints hold.
-            _ranks.copy_from_rank_zero(self._trainer, self._trainer.lightning_module.buffers())
+            _ranks.ranks_of(self._trainer).copy_from_rank_zero(self._trainer.lightning_module.buffers())
 
     on_train_end = on_validation_start
 

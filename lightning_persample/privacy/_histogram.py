@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_persample.privacy._noise import IndependentNoise
+from lightning_persample.privacy._random import Stream
 from lightning_persample.privacy._settings import check_positive
 
 _OCTAVES = 14
@@ -26,11 +28,45 @@ def split_noise(noise_multiplier: float) -> tuple[float, float]:
     return noise_multiplier / math.sqrt(1 - COUNT_NOISE_RATIO**-2), noise_multiplier * COUNT_NOISE_RATIO
 
 
-def count_norms(counts: Tensor, squared_norms: Tensor, center: float) -> None:
-    """Add 1 to one of `counts` `[BINS]` for each row of `squared_norms`. A non-finite norm goes in the top bin."""
-    octave = (squared_norms.sum(1).log2() / 2 - math.log2(center)).ceil() + _OCTAVES
-    bins = octave.nan_to_num(nan=BINS).clamp(0, BINS - 1).long().to(counts.device)
-    counts.index_add_(0, bins, torch.ones_like(bins, dtype=counts.dtype))
+@dataclass(frozen=True)
+class NormCounter:
+    """Counts each sample's norm in one of `BINS` public bins around `center`: with noise, exactly, both or neither.
+
+    Its methods take `counts` `[SIZE]`, which hold the noisy counts and then the exact ones.
+    """
+
+    center: float
+    noisy: bool
+    exact: bool
+
+    SIZE = 2 * BINS
+
+    def split(self, noise_multiplier: float) -> tuple[float, float]:
+        """The multipliers for the gradient and for the counts."""
+        return split_noise(noise_multiplier) if self.noisy else (noise_multiplier, 0.0)
+
+    def halves(self, counts: Tensor) -> tuple[Tensor, Tensor]:
+        return counts[:BINS], counts[BINS:]
+
+    def start(self, counts: Tensor, noise: IndependentNoise, stream: Stream, world_size: int) -> None:
+        """Overwrite the counts with this rank's share of their noise, which is independent from step to step."""
+        noisy, exact = self.halves(counts)
+        if self.noisy:
+            deviation = 1 / math.sqrt(world_size) * self.split(noise.multiplier)[1]
+            IndependentNoise(noise.multiplier, noise.secure).fill([noisy], deviation, stream)
+        if self.exact:
+            exact.zero_()
+
+    def add(self, counts: Tensor, squared_norms: list[Tensor]) -> None:
+        """Add 1 to one bin for each row of `squared_norms`. A norm that is not finite goes in the top bin."""
+        halves = [half for half, kept in zip(self.halves(counts), (self.noisy, self.exact), strict=True) if kept]
+        if not (halves and squared_norms):
+            return
+        totals = torch.cat([rows.sum(1) for rows in squared_norms])
+        octave = (totals.log2() / 2 - math.log2(self.center)).ceil() + _OCTAVES
+        bins = octave.nan_to_num(nan=BINS).clamp(0, BINS - 1).long().to(counts.device)
+        for half in halves:
+            half.index_add_(0, bins, torch.ones_like(bins, dtype=counts.dtype))
 
 
 @dataclass(frozen=True)
@@ -63,19 +99,42 @@ class Window:
     def __init__(self, center: float, *, private: bool) -> None:
         self.center = center
         self.private = private
-        self.rows: deque[np.ndarray] = deque()  # each step's counts, then its expected size and the counts' variance
+        # Each step's counts, expected size and variance. Counts stay on their device until they are first read.
+        self._steps: deque[tuple[Tensor | np.ndarray, float, float]] = deque()
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._fetch()
+        return self.__dict__
+
+    def _fetch(self) -> None:
+        waiting = []
+        while self._steps and isinstance(self._steps[-1][0], Tensor):
+            waiting.append(self._steps.pop())
+        if waiting:
+            counts: list[Any] = [counts for counts, _, _ in reversed(waiting)]
+            fetched = torch.stack([row.to(counts[-1].device) for row in counts]).cpu().double().numpy()
+            self._steps.extend((row, *step[1:]) for row, step in zip(fetched, reversed(waiting), strict=True))
+
+    def _rows(self) -> np.ndarray:
+        """`[steps, BINS + 2]`: the counts, then the expected size and the counts' variance."""
+        self._fetch()
+        counts = np.array([step[0] for step in self._steps]).reshape(len(self), BINS)
+        return np.hstack([counts, np.array([step[1:] for step in self._steps]).reshape(len(self), 2)])
 
     def push(self, counts: Tensor, expected_size: float, deviation: float, noise_multiplier: float) -> None:
         """Add one step's `counts`, which carry noise of `deviation`."""
-        self.rows.append(np.array([*counts.tolist(), expected_size, deviation**2]))
+        self._steps.append((counts.clone(), expected_size, deviation**2))
         # Exact counts get the window that private ones would, so that the two can be compared.
         one_step = COUNT_NOISE_RATIO * noise_multiplier * math.sqrt(BINS / 4) / expected_size
         length = math.ceil(min(max((one_step / _FRACTION_DEVIATION) ** 2, 1), _LONGEST_WINDOW))
-        while len(self.rows) > length:
-            self.rows.popleft()
+        while len(self) > length:
+            self._steps.popleft()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"center": self.center, "window": [row.tolist() for row in self.rows]}
+        return {"center": self.center, "window": self._rows().tolist()}
 
     @classmethod
     def from_state_dict(cls, state: Any) -> "Window":
@@ -83,17 +142,17 @@ class Window:
         rows = np.array(state["window"], dtype=float).reshape(len(state["window"]), BINS + 2)
         if not np.isfinite(rows).all() or (rows[:, BINS] <= 0).any() or (rows[:, BINS + 1] < 0).any():
             raise ValueError("its window of noisy counts holds impossible values.")
-        window.rows.extend(rows)
+        window._steps.extend((row[:BINS], row[BINS], row[BINS + 1]) for row in rows)
         return window
 
     def trust(self) -> float:
         """From 0 to 1: how near the window's noise is to that of a full one."""
-        *_, expected, variance = np.sum(self.rows, 0)
+        *_, expected, variance = self._rows().sum(0)
         deviation = math.sqrt(variance * BINS / 4) / expected
         return float(_FRACTION_DEVIATION / max(deviation, _FRACTION_DEVIATION))
 
     def statistics(self, bound: float) -> NormStatistics:
-        totals = np.sum(self.rows, 0)
+        totals = self._rows().sum(0)
         counts, (expected, variance) = totals[:BINS], totals[BINS:]
         shares = _fit_shares(counts, expected, variance)
         octaves = np.arange(BINS + 1) - _OCTAVES - 1
@@ -104,7 +163,7 @@ class Window:
             shares=tuple(shares.tolist()),
             clipped_fraction=float(np.clip(1 - below, 0, 1)),
             bound=bound,
-            steps=len(self.rows),
+            steps=len(self),
             private=self.private,
         )
 

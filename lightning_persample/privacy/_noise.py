@@ -1,6 +1,8 @@
 """Gaussian noise from a secret stream."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,6 +13,22 @@ _PAIR_BYTES = 12  # 64 bits for the radius and 32 for the angle
 _SQUARED_UNIT = 2.0**-126
 _CPU_PAIRS = 1 << 18  # stays in the cache, and is long enough for torch to share among threads
 _ACCELERATOR_PAIRS = 1 << 21  # few enough copies and kernel launches
+
+
+@dataclass(frozen=True)
+class IndependentNoise:
+    """New Gaussian noise at every step. `multiplier` is a whole step's deviation over its sensitivity.
+
+    One object serves for as long as the plan stays the same, so a kind of noise may keep a history in it.
+    """
+
+    multiplier: float
+    secure: bool
+
+    def fill(self, flats: Sequence[Tensor], deviation: float, stream: Stream) -> None:
+        """Overwrite `flats` with one step's noise."""
+        for flat in flats:
+            fill_normal(flat, deviation, stream, secure=self.secure)
 
 
 def fill_normal(out: Tensor, deviation: float, stream: Stream, *, secure: bool) -> None:

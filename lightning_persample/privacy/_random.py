@@ -3,11 +3,16 @@
 import hashlib
 import os
 import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+T = TypeVar("T")
 
 _KEY_BYTES = 16
 _BLOCK_BYTES = 16
@@ -77,3 +82,52 @@ def keyed_generator(device: torch.device, seed: int, offset: int) -> torch.Gener
     if device.type == "cuda":
         generator.set_offset((offset >> 4) << 2)  # a multiple of 4, with room to advance
     return generator
+
+
+class UserGenerators:
+    """Keeps the states of the global generators as the user seeded them, while secret ones are in their place."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._states: list[Any] | None = None
+
+    def put_aside(self) -> None:
+        self._states = self._read()
+
+    def restore(self) -> None:
+        if self._states is not None:
+            self._write(self._states)
+            self._states = None
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        self.put_aside()
+        try:
+            yield
+        finally:
+            self.restore()
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Run `function` on the user's generators, so that a `random_split` in it is the same on all ranks."""
+        if self._states is None:
+            return function()
+        secret = self._read()
+        self.restore()
+        try:
+            return function()
+        finally:
+            self.put_aside()
+            self._write(secret)
+
+    def _read(self) -> list[Any]:
+        states = [torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()]
+        if self._device.type != "cpu":
+            states.append(torch.get_device_module(self._device).get_rng_state(self._device))
+        return states
+
+    def _write(self, states: list[Any]) -> None:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).set_rng_state(states[3], self._device)

@@ -1,6 +1,7 @@
 """Poisson sampling: each item is drawn independently, at the rate that is accounted."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,6 +10,28 @@ from lightning_persample.privacy._random import Randomness
 
 def sample_rate(expected_batch_size: float, dataset_size: int) -> float:
     return min(1.0, expected_batch_size / dataset_size)
+
+
+@dataclass(frozen=True)
+class PoissonSampler:
+    """Draws each of `dataset_size` items independently, `expected_size` of them on average over all ranks."""
+
+    dataset_size: int
+    expected_size: float
+
+    @classmethod
+    def of(cls, dataset_size: int, expected_size: float) -> "PoissonSampler":
+        return cls(dataset_size, float(min(expected_size, dataset_size)))
+
+    @property
+    def rate(self) -> float:
+        """The largest chance that any item has of being in a draw, which is what the ledger accounts."""
+        return sample_rate(self.expected_size, self.dataset_size)
+
+    def draw(self, randomness: Randomness, step: int, world_size: int) -> list[int]:
+        """This rank's part of the draw for `step`."""
+        size = self.dataset_size
+        return poisson_draw(randomness, step, dataset_size=size, sample_rate=self.rate, world_size=world_size)
 
 
 def poisson_draw(

@@ -7,8 +7,13 @@ from dataclasses import asdict, dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
-CLIPPING_MODES = ("flat", "per_layer", "automatic", "adaptive")
+from lightning_persample.privacy._clipping import CLIPPERS
+
+CLIPPING_MODES = tuple(CLIPPERS)
 STATISTICS_MODES = ("private", "exact", "off")
+
+# A deviation whose tails still fit float32, for the gradient and for the counts.
+_MOST_DEVIATION = 1e36
 
 
 def check_number(name: str, value: Any, allowed: Callable[[float], bool], expected: str) -> float:
@@ -41,9 +46,17 @@ def check_choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
     return choices[choices.index(value)]
 
 
+def check_noise_fits(noise_multiplier: float, max_grad_norm: float) -> None:
+    if noise_multiplier * max(max_grad_norm, 1.0) > _MOST_DEVIATION:
+        raise ValueError(
+            f"noise_multiplier={noise_multiplier:g} with max_grad_norm={max_grad_norm:g} gives noise too large for "
+            f"float32. Keep the multiplier, and its product with the bound, below {_MOST_DEVIATION:g}."
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class PrivacySettings:
-    """The arguments of `DifferentialPrivacy` that the guarantee depends on, in plain types."""
+    """The arguments of `DifferentialPrivacy` and `PrivateTraining` that the guarantee depends on, in plain types."""
 
     delta: float
     max_grad_norm: float
@@ -65,7 +78,7 @@ class PrivacySettings:
             )
         self._normalize("delta", check_fraction)
         self._normalize("max_grad_norm", check_positive)
-        self._normalize("clipping", check_choice, CLIPPING_MODES)
+        self._normalize("clipping", check_choice, tuple(CLIPPERS))
         self._normalize("clipping_quantile", check_fraction)
         self._normalize("statistics", check_choice, STATISTICS_MODES)
         self._normalize("secure_noise", check_choice, (False, True))
@@ -79,6 +92,7 @@ class PrivacySettings:
         for name, check in optional.items():
             if getattr(self, name) is not None:
                 self._normalize(name, check)
+        check_noise_fits(self.noise_multiplier or 0.0, self.max_grad_norm)
         if self.seed is not None:
             warnings.warn(
                 "seed= makes the draws and the noise repeatable, so the privacy guarantee lasts only while the seed is "
@@ -93,7 +107,7 @@ class PrivacySettings:
     @property
     def noisy_counts(self) -> bool:
         """Whether each step releases the noisy histogram of norms, which adaptive clipping always needs."""
-        return self.statistics == "private" or self.clipping == "adaptive"
+        return self.statistics == "private" or CLIPPERS[self.clipping].adapts
 
     def public(self) -> dict[str, Any]:
         """The settings that may be logged: `seeded` stands in for the seed."""

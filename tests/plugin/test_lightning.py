@@ -1,16 +1,15 @@
 """One test for each private name of Lightning in plugin/_lightning.py, so that a new release fails here first."""
 
-import random
 from contextlib import ExitStack
 
 import lightning as L
-import numpy as np
 import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 from torchmetrics import MeanMetric
 
-from lightning_persample.plugin import _lightning
+from lightning_persample._patch import patch_method
+from lightning_persample.plugin import _lightning, _patches
 from tests.plugin.parts import Net, loader, rows, trainer
 
 
@@ -43,7 +42,7 @@ def test_intercept_loaders(stage):
     def replace(request):
         return loader(request().dataset, batch_size=6)
 
-    model, run = Sizes(), trainer(During(context=lambda trainer: _lightning.intercept_loaders(trainer, stage, replace)))
+    model, run = Sizes(), trainer(During(context=lambda trainer: _patches.intercept_loaders(trainer, stage, replace)))
     if stage in ("train", "fit"):
         run.fit(model, loader(), loader())
     else:
@@ -70,7 +69,7 @@ def test_injected_samplers():
     run = trainer(devices=2)
     assert _lightning.injects_samplers(run) and not _lightning.injects_samplers(trainer())
     assert not _lightning.injects_samplers(trainer(devices=2, use_distributed_sampler=False))
-    with _lightning.without_injected_samplers(run):
+    with _patches.without_injected_samplers(run):
         assert not _lightning.injects_samplers(run)
 
 
@@ -114,7 +113,7 @@ class Logging(Net):
 
 def test_watch_training_logs():
     seen = []
-    during = During(context=lambda trainer: _lightning.watch_training_logs(trainer, lambda *call: seen.append(call)))
+    during = During(context=lambda trainer: _patches.watch_training_logs(trainer, lambda *call: seen.append(call)))
     run = trainer(during)
     run.fit(Logging(), loader())
     assert seen == [("training_step", "value")] and run.callback_metrics["value"] == 1
@@ -159,11 +158,15 @@ def test_metric_caches():
     assert metric.compute() == 1
 
 
-def test_generator_states():
-    states = _lightning.generator_states()
-    drawn = torch.rand(1), np.random.rand(), random.random()
-    _lightning.set_generator_states(states)
-    assert drawn == (torch.rand(1), np.random.rand(), random.random())
+def test_fabric_wrappers():
+    fabric, data = L.Fabric(accelerator="cpu", precision="bf16-mixed"), loader()
+    assert _lightning.inside_fabric_loader(fabric.setup_dataloaders(data)).dataset is data.dataset
+    model = fabric.setup_module(torch.nn.Linear(2, 1))
+    with pytest.raises(RuntimeError, match=r"fabric\.backward"):
+        model(torch.ones(2)).backward()
+    with patch_method(*_lightning.FABRIC_BACKWARD_CHECK, lambda _, output: output):
+        model(torch.ones(2)).backward()
+    assert model.bias.grad == 1
 
 
 def test_launchers():
@@ -172,5 +175,5 @@ def test_launchers():
     assert (_lightning.start_method(forking.strategy), _lightning.start_method(popening.strategy)) == ("fork", None)
     assert _lightning.child_processes(popening.strategy) is popening.strategy.launcher.procs
     assert _lightning.worker_processes(forking.strategy) == forking.strategy.launcher.procs
-    _lightning.add_to_worker_results(forking.strategy, "ours", lambda: 5)
+    _patches.add_to_worker_results(forking.strategy, "ours", lambda: 5)
     assert forking.strategy.launcher.get_extra_results(forking)["ours"] == 5

@@ -7,7 +7,6 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
-from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
@@ -109,7 +108,7 @@ class Contrastive(Net):
 
 @pytest.mark.parametrize("model", [Mixup, SometimesMixup, MixupOnTransfer, Contrastive])
 def test_samples_that_affect_each_other(model):
-    refused('method="loop"', model=model(), error=RuntimeError)
+    refused('method="loop"', model=model())
 
 
 def test_mixup_in_the_collate_function():
@@ -117,7 +116,7 @@ def test_mixup_in_the_collate_function():
         x, y = D.default_collate(samples)
         return 0.5 * (x + x.flip(0)), y
 
-    refused('method="loop"', data=loader(collate_fn=mixing), error=RuntimeError)
+    refused('method="loop"', data=loader(collate_fn=mixing))
 
 
 def test_mixup_in_a_batch_hook():
@@ -228,11 +227,6 @@ def test_a_monitor_of_a_training_value_that_another_hook_logs(tmp_path):
             Later(), loader()
         )
     assert not list(tmp_path.rglob("*.ckpt"))
-
-
-def test_a_gradient_scaler():
-    plugin = MixedPrecision("16-mixed", "cpu", scaler=torch.amp.GradScaler("cpu"))
-    refused("gradient scaler", "bf16", plugins=[plugin])
 
 
 class Manual(Net):

@@ -12,7 +12,8 @@ import wandb
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 
-from lightning_persample.privacy import _random, _step
+from lightning_persample.distributed._sum import FlatSum
+from lightning_persample.privacy import _random
 from lightning_persample.tracking._history import HistoryLogger
 from tests.privacy.training import Module, fit, mlp, private, regression
 from tests.tracking.offline import read_run
@@ -59,12 +60,10 @@ def test_no_key_or_seed_is_stored(seed, monkeypatch):
 
 def test_the_draws_reach_the_files_only_through_the_noisy_sums(monkeypatch):
     """With the released sums held equal, two runs on other data and other draws must store the same things."""
-    release = _step.Step.release
 
-    def release_fixed_sums(step):
-        for flat in step.sums.flats:
+    def reduce_to_fixed_sums(total):
+        for flat in total.flats:
             flat.copy_(torch.rand(len(flat), generator=torch.Generator().manual_seed(0)))
-        return release(step)
 
     def stored(folder):
         logged, checkpoint = read_run(folder), torch.load(f"{folder}/last.ckpt", weights_only=True)
@@ -73,7 +72,7 @@ def test_the_draws_reach_the_files_only_through_the_noisy_sums(monkeypatch):
         assert "grad_norm/histogram" in logged.keys
         return re.sub(f"/{folder}\\b", "", pformat([rows, logged.config, checkpoint, texts]))
 
-    monkeypatch.setattr(_step.Step, "release", release_fixed_sums)
+    monkeypatch.setattr(FlatSum, "reduce", reduce_to_fixed_sums)
     items = regression(200)
     run("first", items)
     run("second", [(x * 3, y * (torch.nan if index % 9 == 5 else 1)) for index, (x, y) in enumerate(items)])

@@ -78,7 +78,7 @@ def noiseless_step(net, loss, items, precision, **settings):
     module = Module(copy.deepcopy(net), lambda net, batch: loss(net(*batch[:-1]), batch[-1]))
     dp = private(noise_multiplier=0, **settings)
     fit(module, items, dp, 1, precision=precision)
-    return module.gradients[0] * len(items), torch.tensor(dp._dpsgd.statistics().counts)
+    return module.gradients[0] * len(items), torch.tensor(dp._state.statistics().counts)
 
 
 # Every kind of sample meets every precision and every mode.

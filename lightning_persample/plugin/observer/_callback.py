@@ -16,7 +16,7 @@ from lightning_persample._patch import patch_attributes
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.gradients._result import SampleGradients
 from lightning_persample.gradients._runner import check_method
-from lightning_persample.plugin import _lightning
+from lightning_persample.plugin import _lightning, _patches
 from lightning_persample.plugin._private import DifferentialPrivacy
 from lightning_persample.plugin._spawn import Returning, return_to_parent
 from lightning_persample.plugin.observer._extra_pass import ExtraPass
@@ -95,15 +95,15 @@ class PerSampleGradients(Returning):
             )
         if not self._observes(trainer):
             return
-        training_step, waiting = trainer.strategy.training_step, [logical]
+        waiting = [logical]
 
         # Not here and now: the module's own on_train_batch_start has yet to run, and may set what the step needs.
-        def observed_step(batch: Any, *args: Any, **kwargs: Any) -> Any:
+        def observed_step(training_step: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
             if waiting:  # L-BFGS evaluates a batch many times
                 self._observe(trainer, extra_pass, waiting.pop(), batch)
             return training_step(batch, *args, **kwargs)
 
-        self._batch.enter_context(patch_attributes(trainer.strategy, training_step=observed_step))
+        self._batch.enter_context(_patches.take_over_step(trainer, "training_step", observed_step))
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         self._backwards += 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,6 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_persample._patch import patch_attributes
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.data._micro_batches import MicroBatch, collate
 from lightning_persample.data._samples import copied, leaves
@@ -19,6 +18,7 @@ from lightning_persample.gradients._result import SampleGradients
 from lightning_persample.gradients._runner import Runner
 from lightning_persample.model._held import HeldState
 from lightning_persample.model._snapshot import untouched
+from lightning_persample.plugin import _patches
 from lightning_persample.plugin.observer._manual_optimization import first_backward_loss
 from lightning_persample.plugin.observer._sample_source import SampleTap
 
@@ -45,10 +45,9 @@ class ExtraPass:
             stack.callback(HeldState(self._module).undo)  # a step may write to weights, as to a moving average
             stack.callback(setattr, self, "_stand_in", None)
             snapshot = stack.enter_context(untouched(self._module))
-            plugin = self._trainer.precision_plugin
-            if getattr(plugin, "scaler", None) is not None:
+            if getattr(self._trainer.precision_plugin, "scaler", None) is not None:
                 # Our loss is not scaled, so small gradients would vanish in float16.
-                stack.enter_context(patch_attributes(plugin, train_step_context=nullcontext))
+                stack.enter_context(_patches.without_autocast(self._trainer))
             if not any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves(batch)):
                 # Collating and transferring again draw other augmentations, so the real batch stands in for the result.
                 micros[0].batch = collate(self._tap.objective.collate_fn, micros[0].samples)

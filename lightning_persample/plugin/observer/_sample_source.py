@@ -6,14 +6,13 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_persample._patch import patch_attributes
 from lightning_persample.data._loader import OpenLoader
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.data._ordered_splits import whole
 from lightning_persample.gradients._objective import Objective, dry_run
+from lightning_persample.plugin import _patches
 from lightning_persample.plugin._calls import StepCalls
 from lightning_persample.plugin._feed import Intake
-from lightning_persample.plugin._logs import local_metrics
 from lightning_persample.plugin._strategy import PerSampleStrategy
 
 
@@ -64,17 +63,5 @@ class SampleTap:
         self._stack.close()
 
     def _loss(self, batch: Any, count: int) -> Tensor | None:
-        with dry_run(), ExitStack() as stack:
-            if self._trainer.world_size > 1:
-                stack.enter_context(local_metrics(self._trainer.lightning_module))
-                alone = {"all_gather": _gathered, "reduce": _same, "broadcast": _same, "barrier": _same}
-                stack.enter_context(patch_attributes(self._trainer.strategy, **alone))
+        with dry_run(), _patches.as_one_rank(self._trainer):
             return self._calls.loss(batch, count)
-
-
-def _same(value: Any = None, *args: Any, **kwargs: Any) -> Any:
-    return value
-
-
-def _gathered(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return tensor[None]
