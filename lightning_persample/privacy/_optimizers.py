@@ -34,7 +34,7 @@ def find_optimizers(model: nn.Module) -> list[Any]:
     return optimizers + [each for each in schedulers if vars(each).get("optimizer") in optimizers]
 
 
-def _family(kind: type) -> Iterator[type]:
+def _family(kind: type[object]) -> Iterator[type]:
     yield kind
     for subclass in kind.__subclasses__():
         yield from _family(subclass)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -82,13 +83,15 @@ class GradientGuard:
                 self.clear(self._parameters)
                 refuse([f"The optimizer {type(optimizer).__name__} {_RAW}"])
 
-        def verified(closure: Callable[[], Any]) -> Callable[[], Any]:
-            return lambda: (closure(), verify())[0]
+        def verified(closure: Callable[[], Any]) -> Any:
+            result = closure()
+            verify()
+            return result
 
         # A closure makes the gradients, so they are known only once it has run.
         if callable(kwargs.get("closure")):
-            return args, kwargs | {"closure": verified(kwargs["closure"])}
+            return args, kwargs | {"closure": partial(verified, kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
-            return (args[0], verified(args[1]), *args[2:]), kwargs
+            return (args[0], partial(verified, args[1]), *args[2:]), kwargs
         verify()
         return None
