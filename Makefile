@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 DEVICE_TESTS := tests/device tests/gradients/test_models.py tests/gradients/test_half_precision.py \
 	tests/gradients/test_replay.py
 
-.PHONY: demo lint check test test-device check-package benchmark
+.PHONY: demo lint check test test-device gpu-check check-package benchmark
 
 demo: $(VENV)/.runtime
 	$(BIN)/lightning-persample
@@ -25,6 +25,9 @@ test: lint
 
 test-device: $(VENV)/.dev
 	TEST_DEVICE=cuda $(BIN)/pytest -n 2 -rs $(DEVICE_TESTS)
+
+gpu-check: $(VENV)/.dev
+	.ci/gpu-check $(BIN)/python $(DEVICE_TESTS)
 
 check-package: $(VENV)/.dev
 	.ci/check-package $(BIN)/python

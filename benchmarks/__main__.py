@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import memory, overheads, ragged, speed
+from benchmarks import memory, overheads, ragged, speed, targets
 from benchmarks.output import chart, markdown
-from benchmarks.workloads import FULL_SIZE, WORKLOADS
+from benchmarks.workloads import BESIDE_OPACUS, WORKLOADS
 
-PARTS = ("speed", "poisson", "memory", "ragged", "scale", "long-run", "processes")
+PARTS = ("targets", "speed", "poisson", "memory", "small-batches", "ragged", "scale", "long-run", "processes")
 
 
 def main() -> None:
@@ -18,9 +18,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", default="32-true", help="as in Lightning, such as bf16-mixed")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument(
-        "--workloads", nargs="+", choices=WORKLOADS, default=[w for w in WORKLOADS if w not in FULL_SIZE]
-    )
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="by default, each part has its own")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-rivals", action="store_true", help="leave out Opacus and the loop method")
     parser.add_argument("--sentences", type=Path, help="a file with a sentence, a tab and a 0 or 1 on each line")
@@ -30,7 +28,7 @@ def main() -> None:
         parser.error("--device cuda was given, but torch finds no GPU")
 
     options = dict(accelerator=given.device, precision=given.precision)
-    names, rounds, rivals = given.workloads, given.rounds, not given.no_rivals
+    names, rounds, rivals = given.workloads or BESIDE_OPACUS, given.rounds, not given.no_rivals
     hardware = torch.cuda.get_device_name() if given.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
 
     def unequal_lengths() -> speed.Table:
@@ -42,9 +40,11 @@ def main() -> None:
         return overheads.processes(names[-1], rounds, options) if devices > 1 else {}
 
     parts: dict[str, tuple[str, Callable[[], speed.Table]]] = {
-        "speed": ("Time of a step", lambda: speed.same_batch(names, rounds, rivals, options)),
+        "targets": ("Time of a step", lambda: targets.table(given.workloads or list(WORKLOADS), rounds, options)),
+        "speed": ("Time of a step, at one precision", lambda: speed.same_batch(names, rounds, rivals, options)),
         "poisson": ("Time a sample, with draws of varying size", lambda: speed.poisson(names, rounds, options)),
         "memory": ("Peak memory", lambda: memory.peaks(names, rivals, options)),
+        "small-batches": ("Peak memory, small batches", lambda: memory.peaks_at_small_batches(names[-1:], options)),
         "ragged": ("Ragged data", unequal_lengths),
         "scale": ("Scale", lambda: overheads.scale(names[0], rounds, options) | overheads.draw()),
         "long-run": ("Added over 1,000 steps", lambda: overheads.long_run(names[0], options)),

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from benchmarks.workloads import WORKLOADS, loss
+from benchmarks.workloads import WORKLOADS, classify
 from lightning_persample import DifferentialPrivacy
 
 WARM_UP = 2  # Steps at the start of each fit that are not timed. The first holds the first check.
@@ -21,13 +21,13 @@ WARM_UP = 2  # Steps at the start of each fit that are not timed. The first hold
 class Task(L.LightningModule):
     """Plain SGD on `objective(model, batch)`."""
 
-    def __init__(self, model: nn.Module, objective: Callable[..., Tensor] | None = None) -> None:
+    def __init__(self, model: nn.Module, objective: Callable[..., Tensor] = classify) -> None:
         super().__init__()
         self.model = model
         self.objective = objective
 
     def training_step(self, batch: Any) -> Tensor:
-        return self.objective(self.model, batch) if self.objective else loss(self.model(batch[0]), batch[1])
+        return self.objective(self.model, batch)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=1e-4)
@@ -53,10 +53,12 @@ def private(**options: Any) -> DifferentialPrivacy:
     return DifferentialPrivacy(noise_multiplier=1.0, delta=1e-5, max_grad_norm=1.0, **options)
 
 
-def workload(name: str, batches: int = 1) -> tuple[nn.Module, DataLoader]:
+def workload(name: str, batches: int = 1, batch_size: int | None = None) -> tuple[nn.Module, DataLoader]:
     """A model and its data in memory. With one batch of data, every private step draws just that batch."""
-    build, data, size = WORKLOADS[name]
-    return build(), DataLoader(list(zip(*data(batches * size), strict=True)), batch_size=size)
+    chosen = WORKLOADS[name]
+    size = batch_size or chosen.batch_size
+    samples = list(zip(*chosen.data(batches * size), strict=True))
+    return chosen.build(), DataLoader(samples, batch_size=size, collate_fn=chosen.collate_fn)
 
 
 def fit(
@@ -69,7 +71,7 @@ def fit(
 ) -> list[float]:
     """The seconds that each of `steps` steps takes, after the warm-up."""
     logging.disable(logging.WARNING)
-    warnings.filterwarnings("ignore", module="lightning|opacus|torch|benchmarks")
+    warnings.filterwarnings("ignore", module="lightning|opacus|torch|peft|benchmarks")
     watch = watch or Stopwatch(steps)
     quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
     options = dict(devices=1) | quiet | options

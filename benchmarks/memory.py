@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.harness import Task, fit, private, workload
 from benchmarks.speed import OPACUS, ORDINARY, OURS, Table, set_up
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import BESIDE_OPACUS, WORKLOADS
 
 
 def _status(field: str) -> int:
@@ -35,24 +35,26 @@ def _start_counting(cuda: bool) -> Callable[[], int]:
 
 
 def _import_everything(options: dict[str, Any]) -> None:
+    import peft  # noqa: F401
+
     import benchmarks.rivals  # noqa: F401
 
     transformers.BertForSequenceClassification, transformers.GPT2LMHeadModel  # noqa: B018
     fit(Task(nn.Linear(2, 2)), DataLoader([(torch.ones(2), 0)] * 4, batch_size=4), 1, private(), **options)
 
 
-def _peak(name: str, contender: str, options: dict[str, Any]) -> int:
+def _peak(name: str, contender: str, options: dict[str, Any], batch_size: int | None = None) -> int:
     _import_everything(options)
     peak = _start_counting(options["accelerator"] == "cuda")
-    model, loader = workload(name)
-    module, callbacks = set_up(contender, model, loader)
+    model, loader = workload(name, batch_size=batch_size)
+    module, callbacks = set_up(name, contender, model, loader)
     fit(module, loader, 2, *callbacks, **options)
     return peak()
 
 
 def _peak_at_scale(name: str, batches: int, drawn: int, options: dict[str, Any]) -> int:
     _import_everything(options)
-    build, _, size = WORKLOADS[name]
+    build, size = WORKLOADS[name].build, WORKLOADS[name].batch_size
     loader = workload(name, batches)[1]
     peak = _start_counting(options["accelerator"] == "cuda")
     fit(Task(build()), loader, 2, private(expected_batch_size=drawn * size), **options)
@@ -68,9 +70,19 @@ def peaks(names: Sequence[str], rivals: bool, options: dict[str, Any]) -> Table:
     table = {}
     for name in names:
         ordinary = _fresh(_peak, name, ORDINARY, options)
-        contenders = [OURS, *OPACUS] if rivals else [OURS]
+        contenders = [OURS, *OPACUS] if rivals and name in BESIDE_OPACUS else [OURS]
         ratios = {contender: _fresh(_peak, name, contender, options) / ordinary for contender in contenders}
         table[name] = {"ordinary, MiB": ordinary / 2**20} | ratios
+    return table
+
+
+def peaks_at_small_batches(names: Sequence[str], options: dict[str, Any]) -> Table:
+    """A model that is sized to its device has room for few samples, and the first check must fit there too."""
+    table: Table = {name: {} for name in names}
+    for name in names:
+        for size in 2, 4:
+            ordinary, ours = (_fresh(_peak, name, contender, options, size) for contender in (ORDINARY, OURS))
+            table[name][f"batches of {size}"] = ours / ordinary
     return table
 
 

@@ -24,7 +24,7 @@ _LONG_RUN = 1000
 
 def scale(name: str, rounds: int, options: dict[str, Any]) -> Table:
     """Time a sample, and peak memory beyond the dataset, over those of a draw of 2 batches from 20."""
-    size, task = WORKLOADS[name][2], Task(WORKLOADS[name][0]())
+    size, task = WORKLOADS[name].batch_size, Task(WORKLOADS[name].build(), WORKLOADS[name].objective)
     settings = {"base": (20, 2), "ten times the logical batch": (20, 20), "ten times the dataset": (200, 2)}
 
     def contender(batches: int, drawn: int) -> Callable[[], list[float]]:
@@ -70,8 +70,10 @@ def long_run(name: str, options: dict[str, Any]) -> Table:
         mock.patch.object(Runner, "_check", _timed(Runner._check, checks)),
         mock.patch.object(_accountant, "epsilon", _timed(_accountant.epsilon, accounting)),
     ):
-        rest = sum(fit(Task(model), loader, _LONG_RUN, private(), **options)) - sum(checks + accounting)
-    steps = fit(Task(model), loader, _LONG_RUN, PerSampleGradients(), **options)
+        rest = sum(fit(Task(model, WORKLOADS[name].objective), loader, _LONG_RUN, private(), **options)) - sum(
+            checks + accounting
+        )
+    steps = fit(Task(model, WORKLOADS[name].objective), loader, _LONG_RUN, PerSampleGradients(), **options)
     observed = [seconds for i, seconds in enumerate(steps, WARM_UP + 1) if i % 50 == 0]
     usual = (sum(steps) - sum(observed)) / (len(steps) - len(observed))
     shares = {
@@ -89,7 +91,7 @@ def processes(name: str, rounds: int, options: dict[str, Any]) -> Table:
         model, loader = workload(name, devices)
         launch = dict(devices=devices, strategy=PerSampleStrategy(start_method="spawn"))
         with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
-            return fit(Task(model), loader, 4, private(), **options | launch)
+            return fit(Task(model, WORKLOADS[name].objective), loader, 4, private(), **options | launch)
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # One device trains in this process, which has read the variable already.

@@ -6,17 +6,18 @@ from statistics import median
 from typing import Any
 
 import lightning as L
+import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from benchmarks.harness import WARM_UP, Stopwatch, Task, fit, private, workload
 from benchmarks.turns import turns
+from benchmarks.workloads import BESIDE_OPACUS, WORKLOADS
 
 Table = dict[str, dict[str, float]]
 ORDINARY, OURS, LOOP = "ordinary", "lightning-persample", 'method="loop"'
 OPACUS = ("Opacus hooks", "Opacus ghost")
 
-_STEPS = {"mlp": 20, "cnn": 10, "vit": 6}  # In each round; larger models get fewer.
 _RIVAL_STEPS = 3
 
 
@@ -30,18 +31,22 @@ class _Counting(Task):
         return super().training_step(batch)
 
 
-def set_up(contender: str, model: nn.Module, loader: DataLoader) -> tuple[L.LightningModule, list[L.Callback]]:
+def set_up(
+    name: str, contender: str, model: nn.Module, loader: DataLoader
+) -> tuple[L.LightningModule, list[L.Callback]]:
     if contender in OPACUS:
         from benchmarks.rivals import WithOpacus
 
         return WithOpacus(model, loader, contender.split()[1]), []
-    return _Counting(model), [] if contender == ORDINARY else [private(method="loop" if contender == LOOP else "auto")]
+    task = _Counting(model, WORKLOADS[name].objective)
+    return task, [] if contender == ORDINARY else [private(method="loop" if contender == LOOP else "auto")]
 
 
-def _job(name: str, contender: str, batches: int, options: dict[str, Any], steps: int, watch: Stopwatch) -> float:
+def job(name: str, contender: str, batches: int, options: dict[str, Any], steps: int, watch: Stopwatch) -> float:
     """The median seconds of a step or, where draws vary in size, the mean seconds of a sample."""
+    torch.manual_seed(0)  # So that each contender has the same data.
     model, loader = workload(name, batches)
-    module, callbacks = set_up(contender, model, loader)
+    module, callbacks = set_up(name, contender, model, loader)
     seconds = fit(module, loader, steps, *callbacks, watch=watch, **options)
     return median(seconds) if batches == 1 else sum(seconds) / module.samples
 
@@ -51,9 +56,9 @@ def same_batch(names: Sequence[str], rounds: int, rivals: bool, options: dict[st
     table: Table = {name: {} for name in names}
     with turns(2) as run:
         for name in names:
-            for contender in (OURS, LOOP, *OPACUS) if rivals else (OURS,):
-                jobs = [partial(_job, name, each, 1, options) for each in (ORDINARY, contender)]
-                ordinary, seconds = run(jobs, rounds * _STEPS.get(name, 4) if contender == OURS else _RIVAL_STEPS)
+            for contender in (OURS, LOOP, *OPACUS) if rivals and name in BESIDE_OPACUS else (OURS,):
+                jobs = [partial(job, name, each, 1, options) for each in (ORDINARY, contender)]
+                ordinary, seconds = run(jobs, rounds * WORKLOADS[name].steps if contender == OURS else _RIVAL_STEPS)
                 table[name].setdefault("ordinary step, ms", 1000 * ordinary)
                 table[name][contender] = seconds / ordinary
     return table
@@ -64,7 +69,7 @@ def poisson(names: Sequence[str], rounds: int, options: dict[str, Any]) -> Table
     table = {}
     with turns(2) as run:
         for name in names:
-            jobs = [partial(_job, name, each, 40, options) for each in (ORDINARY, OURS)]
-            ordinary, seconds = run(jobs, rounds * _STEPS.get(name, 4))
+            jobs = [partial(job, name, each, 40, options) for each in (ORDINARY, OURS)]
+            ordinary, seconds = run(jobs, rounds * WORKLOADS[name].steps)
             table[name] = {OURS: seconds / ordinary}
     return table
