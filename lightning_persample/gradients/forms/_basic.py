@@ -18,6 +18,7 @@ from lightning_persample.gradients.forms._products import (
 
 CHUNK_ELEMENTS = 2**22  # How much is materialised at a time, where a form has to be.
 PASS_COST = 13  # Multiply-adds of a matrix product that take as long as reading or writing one element.
+_ROUNDED_GROWTH = 1.5  # How many times the memory of its factors a rounded gradient may take.
 _FEW_ELEMENTS = 2**18  # Up to here, a float32 copy costs a device less than the launches that would spare it.
 
 
@@ -110,6 +111,9 @@ class Dense(Form):
         if count == 1:
             total.addcmul_(self.values[0], weights[0])
             return
+        if self.values.ndim == 2 and self.values.dtype == total.dtype:
+            total.addmv_(self.values.T, weights)
+            return
         values, total = self._as_stored(self.values, total[None])
         if values.dtype == total.dtype and total.is_contiguous():
             total.view(1, -1).addmm_(weights[None], values.reshape(count, -1))
@@ -190,9 +194,17 @@ class Factored(Form):
     def compact(self) -> Form:
         return self if self.pays else Dense(self.dense())
 
+    @property
+    def rounding_pays(self) -> bool:
+        """Whether the gradients are best multiplied out in half precision."""
+        if not rounds_quickly(self.left) or self.left.dtype != self.right.dtype:
+            return False
+        # Most CPUs multiply halves quickly only into a rounded result, so factors would cost a float32 product.
+        rows, (_, height, width) = self.left.shape[2], self.shape
+        return not self.pays or (not self.in_halves and height * width < _ROUNDED_GROWTH * rows * (height + width))
+
     def compact_rounded(self) -> Form:
-        rounds = rounds_quickly(self.left) and self.left.dtype == self.right.dtype
-        return Dense(self.left.mT @ self.right) if rounds and not self.pays else self.compact()
+        return Dense(self.left.mT @ self.right) if self.rounding_pays else self.compact()
 
     @property
     def in_halves(self) -> bool:
@@ -204,7 +216,13 @@ class Factored(Form):
         return gram_norms(gram(self.left).mul_(gram(self.right)))
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
-        self._add_runs(total, weights[None])
+        left, right = self.left, self.right
+        if left.shape[1] > 1 or not left.dtype == right.dtype == total.dtype:
+            self._add_runs(total, weights[None])
+        elif left.shape[3] < right.shape[3]:  # The commonest case, in the fewest calls.
+            total[0].addmm_((left * weights.view(-1, 1, 1, 1)).flatten(0, 2).T, right.flatten(0, 2))
+        else:
+            total[0].addmm_(left.flatten(0, 2).T, (right * weights.view(-1, 1, 1, 1)).flatten(0, 2))
 
     def sums(self, weights: Tensor) -> Tensor:
         """`[K, *shape]`: the weighted sums of `K` runs of `B` gradients each, for weights `[K, B]`."""

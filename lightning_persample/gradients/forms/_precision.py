@@ -99,9 +99,16 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
 
 
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
+def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     """No autocast, no TF32 and no graph."""
+    switches = _MATMUL_SWITCHES + (_CUDNN_SWITCHES if device.type == "cuda" else _MKLDNN_SWITCHES)
+    return (
+        _raised_precision(device) if torch.is_autocast_enabled(device.type) or _lowered(switches) else torch.no_grad()
+    )
+
+
+@contextmanager
+def _raised_precision(device: torch.device) -> Iterator[None]:
     with torch.no_grad(), without_autocast(device), without_tf32(device):
         yield
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_persample.gradients.forms._precision import HALVES, matmul_precision, pieces_to_widen, wide
 
 SPLIT_ERROR = 2.0**-16
+_MANY_ROWS, _LONG_ROWS = 64, 384
 _FLOAT16_EXPONENT = 15  # Numbers below 2**15 cannot overflow float16 when they are rounded.
 
 
@@ -71,13 +72,24 @@ def gram(rows: Tensor) -> Tensor:
     """`[..., T, n]` to `[..., T, T]`: the inner products of the rows, in float32 or wider."""
     if multiplies_halves(rows) and rows.is_cuda:
         return exact_product(rows, rows.mT)
-    total = None
+    if rows.dtype not in HALVES:
+        return _symmetric_product(rows)
     with matmul_precision("medium" if rows.dtype == torch.bfloat16 and rows.is_cpu else None):
-        for columns in pieces_to_widen(rows, -1):
-            piece = wide(rows[..., columns])
-            total = piece @ piece.mT if total is None else total.add_(piece @ piece.mT)
-    assert total is not None
+        first, *others = pieces_to_widen(rows, -1)
+        total = _symmetric_product(wide(rows[..., first]))
+        for columns in others:
+            total += _symmetric_product(wide(rows[..., columns]))
     return total
+
+
+def _symmetric_product(rows: Tensor) -> Tensor:
+    """`rows @ rows.mT`. Where a CPU has enough to do, it copies one corner from the other."""
+    *_, count, width = rows.shape
+    if not rows.is_cpu or count < _MANY_ROWS or width < _LONG_ROWS:
+        return rows @ rows.mT
+    half = count // 32 * 16
+    top, bottom = rows[..., :half, :], rows[..., half:, :] @ rows.mT
+    return torch.cat([torch.cat([top @ top.mT, bottom[..., :half].mT], -1), bottom], -2)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, weights: Tensor) -> None:

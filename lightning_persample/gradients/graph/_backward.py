@@ -129,13 +129,12 @@ class _Pass:
             visit(tap, [grads[edge] for edge in tap.edges])
 
     def _take(self, tap: ParameterUse, grads: Grads) -> None:
-        defined = [grad for grad in grads if grad is not None]
-        if not defined:
-            return
         if tap.key not in self.checked:
-            self.nonzero += [(tap, grad.any().to(self.reading.loss.device)) for grad in defined]
+            self.nonzero += [(tap, grad.any().to(self.reading.loss.device)) for grad in grads if grad is not None]
         if not self.reading.forward.calls and self.groups.take(tap, grads):
             self.saved.release(tap.node)
+            return
+        if not (defined := [grad for grad in grads if grad is not None]):
             return
         axes = [self._axis(tap, output, grad) for output, grad in enumerate(grads)]
         if tap.call is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import Any
 
 from torch import Tensor
 
@@ -29,6 +30,7 @@ class ParameterUse:
     rules: dict[int, Rule | None] = field(default_factory=dict)  # By slot.
     axis: Strided | None = None  # Of the first output, if its rows are in a fixed order.
     reads: tuple[str, ...] | None = None  # The saved values that its rules need, if it can join a group of like uses.
+    memo: dict[str, Any] = field(default_factory=dict)  # Shared with this use in later graphs of the same sizes.
 
     def arrange(self, layouts: Layouts, count: int) -> None:
         """Choose the rules, given where the samples lie."""

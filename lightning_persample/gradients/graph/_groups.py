@@ -18,6 +18,7 @@ from lightning_persample.gradients.graph._layout import Strided
 from lightning_persample.gradients.graph._rules import Operands
 from lightning_persample.gradients.graph._saved_values import SavedValues
 from lightning_persample.gradients.graph._to_parameters import Destination, ToParameters
+from lightning_persample.gradients.graph._views import follows_from_the_wiring
 from lightning_persample.gradients.graph._walk import kind, shape_at
 
 Grads = Sequence[Tensor | None]
@@ -29,9 +30,10 @@ _MOST_WAITING = 32  # Times that many elements, since a use that waits keeps its
 
 @dataclass
 class _Group:
-    first: ParameterUse
     axis: Strided
+    size: int  # The elements of each use's tensors.
     distinct: bool  # Whether each use has its own parameters. Otherwise all have the same.
+    uses: list[ParameterUse] = field(default_factory=list)
     operands: list[list[Any]] = field(default_factory=list)  # For each use: its gradients, then its saved values.
     destinations: list[list[Destination]] = field(default_factory=list)  # For each use: one for each shared input.
 
@@ -53,32 +55,38 @@ class UseGroups:
         limit = _SMALL_ON_A_CPU if grad.is_cpu else _SMALL_ON_A_DEVICE
         if grad.numel() > limit:
             return False
-        operands = [*grads, *[self._saved.get(use.node, name) for name in use.reads]]
-        size, rank, rows = 0, grad.ndim, grad.shape[axis.dim]
-        key: list[Any] = [type(use.node), grad.device, axis.dim, axis.outer]
-        for operand in operands:
-            if isinstance(operand, Tensor):
-                shape = operand.shape
-                if len(shape) != rank or shape[axis.dim] != rows:  # It was broadcast over the samples.
-                    return False
-                size += shape.numel()
-                key += shape, operand.dtype
-            else:
-                key.append(operand)
-        if size > 2 * limit:
-            return False
-        destinations = [self._collector.destination(edge) for _, edge in use.shared]
-        distinct = all(each.only_use for each in destinations)
-        for (slot, _), each in zip(use.shared, destinations, strict=True):
-            key += slot, each.steps, each.shape, None if distinct else each.base
-        if (group := self._groups.get(frozen := tuple(key))) is None:
-            group = self._groups[frozen] = _Group(use, axis, distinct)
+        node, saved = use.node, self._saved.get
+        operands = [*grads, *[saved(node, name) for name in use.reads]]
+        likeness, destinations = use.memo.get("likeness") or self._likeness(use, axis)
+        key = (
+            likeness,
+            grad.device,
+            *[(each.shape, each.dtype) if isinstance(each, Tensor) else each for each in operands],
+        )
+        if (group := self._groups.get(key)) is None:
+            shapes = [each.shape for each in operands if isinstance(each, Tensor)]
+            size = sum(shape.numel() for shape in shapes)
+            broadcast = any(len(shape) != grad.ndim or shape[axis.dim] != grad.shape[axis.dim] for shape in shapes)
+            if broadcast or size > 2 * limit:
+                return False
+            group = self._groups[key] = _Group(axis, size, all(each.only_use for each in destinations))
+        group.uses.append(use)
         group.operands.append(operands)
         group.destinations.append(destinations)
-        self._waiting += size
+        self._waiting += group.size
         if self._waiting > _MOST_WAITING * limit:
             self.flush()
         return True
+
+    def _likeness(self, use: ParameterUse, axis: Strided) -> tuple[Hashable, list[Destination]]:
+        """What the uses of a group have in common besides their operands' shapes, and this one's destinations."""
+        destinations = [self._collector.destination(edge) for _, edge in use.shared]
+        distinct = all(each.only_use for each in destinations)
+        inputs = [(each.steps, each.shape, None if distinct else each.base) for each in destinations]
+        found = (kind(use.node), axis.dim, axis.outer, *use.rules, *inputs), destinations
+        if all(isinstance(each.base, str) and follows_from_the_wiring(each.steps) for each in destinations):
+            use.memo["likeness"] = found
+        return found
 
     def flush(self) -> None:
         """Apply the rules to all that is waiting."""
@@ -87,7 +95,7 @@ class UseGroups:
             self._apply(self._groups.pop(next(iter(self._groups))))
 
     def _apply(self, group: _Group) -> None:
-        use, (dim, count, outer, inner), size = group.first, group.axis.sizes, len(group.operands)
+        use, (dim, count, outer, inner), size = group.uses[0], group.axis.sizes, len(group.operands)
         joined = [
             _joined(each, dim, outer if group.distinct else 1) if isinstance(each[0], Tensor) else each[0]
             for each in zip(*group.operands, strict=True)
@@ -97,14 +105,14 @@ class UseGroups:
         grads = joined[: len(use.edges)]
         saved = dict(zip(use.reads or (), joined[len(use.edges) :], strict=True))
         how = f"rule for {kind(use.node)}"
-        for (slot, edge), destinations in zip(use.shared, zip(*group.destinations, strict=True), strict=True):
-            rule = use.rules[slot]
+        for index, (slot, edge) in enumerate(use.shared):
+            rule, destinations = use.rules[slot], [each[index] for each in group.destinations]
             assert rule is not None
             form = rule.function(Operands(saved.__getitem__, slot, shape_at(edge), grads[0], axis, grads))
             if group.distinct and size > 1:
-                self._collector.add_each(destinations, form, how)
+                self._collector.add_each((each.shared[index][1] for each in group.uses), destinations, form, how)
             else:
-                self._collector.place(destinations[0], form, how)
+                self._collector.place(edge, destinations[0], form, how)
 
 
 def _joined(tensors: Sequence[Tensor], dim: int, outer: int) -> Tensor:

@@ -35,6 +35,8 @@ def own_means(reading: ClassifiedGraph) -> list[Scaling]:
         if kind(node) in MEAN_LOSSES and node._saved_reduction == 1 and axis.dim == 0:
             target, class_weights = node._saved_target, node._saved_weight
             counts = target != signed(node._saved_ignore_index)
+            if class_weights is None and counts.is_cpu and counts.all():
+                continue
             dtype = wide_dtype(node._input_metadata[0].dtype)
             weights = counts if class_weights is None else class_weights[target * counts] * counts
             own = axis.split(weights).reshape(axis.count, -1).sum(1, dtype=dtype)

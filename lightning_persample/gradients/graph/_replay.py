@@ -17,7 +17,7 @@ _MOST_SIZES = 64
 def wiring_of(graph: Graph, parameters: dict[str, nn.Parameter]) -> Hashable:
     """Equal for two graphs with the same operations, joined in the same way, on the same parameters."""
     places = dict(zip(graph, count()))
-    names = dict(zip(map(id, parameters.values()), parameters, strict=True))
+    names = {id(parameter): (name, parameter.shape) for name, parameter in parameters.items()}
     edges = list(chain.from_iterable(graph.values()))
     return (
         tuple(map(type, graph)),
@@ -68,12 +68,12 @@ class Replay:
             arrange(classified)
             if len(self._arranged) == _MOST_SIZES:
                 self._arranged.clear()
-            found = [(use.layouts, use.rules, use.axis, use.reads) for use in uses]
+            found = [(use.layouts, use.rules, use.axis, use.reads, use.memo) for use in uses]
             self._arranged[forward.count, sizes] = classified.scattered, found
             return classified
         classified.scattered, found = known
         for use, arrangement in zip(uses, found, strict=True):
-            use.layouts, use.rules, use.axis, use.reads = arrangement
+            use.layouts, use.rules, use.axis, use.reads, use.memo = arrangement
             if use.reads is None:  # The choice of its rules may rest on saved values.
                 use.arrange(use.layouts, forward.count)
         return classified

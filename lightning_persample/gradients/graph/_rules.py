@@ -14,7 +14,6 @@ from torch import Tensor
 from lightning_persample.gradients.forms._basic import Dense, Factored, Form, Rows
 from lightning_persample.gradients.forms._convolution import Patches
 from lightning_persample.gradients.forms._precision import wide, wide_dtype
-from lightning_persample.gradients.forms._products import rounds_quickly
 from lightning_persample.gradients.graph._layout import Axis, Layout, Scattered
 from lightning_persample.gradients.graph._walk import Node, kind, shape_at, signed
 
@@ -167,7 +166,7 @@ def _product(use: Operands, other: Tensor, shared_is_right: bool, factor: float 
     if not shared_is_right:
         grad, other = grad.mT, other.mT
     # On a CPU it costs no wait to look. Whether a sample's gradient is rounded must not depend on the other samples.
-    if grad.is_cpu and (not rounds_quickly(grad) or Factored(other, grad).pays):
+    if grad.is_cpu and not Factored(other, grad).rounding_pays:
         grad, other = _without_silent_rows(grad, other)
     return Factored(other, grad) if shared_is_right else Factored(grad, other)
 

@@ -38,11 +38,12 @@ class SavedValues:
 
     def get(self, node: Node, name: str) -> Any:
         """`node._saved_<name>`, or `None` if the node has no such value."""
-        unpacker = _unpacker(node, name) if name in _tensor_names(node) else None
-        if unpacker is not None and unpacker in self._by_block():
-            self._read_block(self._by_block().pop(unpacker))
-        if name in self._read.get(node, ()):
-            return self._read[node][name]
+        raw = getattr(node, "_raw_saved_" + name, None)
+        if raw is not None and getattr(raw, "unpack_hook", node) is not None:
+            if (unpacker := _unpacker(node, name)) is not None and unpacker in self._by_block():
+                self._read_block(self._by_block().pop(unpacker))
+            if name in self._read.get(node, ()):
+                return self._read[node][name]
         return getattr(node, "_saved_" + name, None)
 
     def release(self, node: Node) -> None:

@@ -1,6 +1,6 @@
 """Carrying forms from taps down the shared part of the graph, to the parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -20,12 +20,10 @@ from lightning_persample.gradients.graph._walk import Edge, Node, kind, shape_at
 class Destination(NamedTuple):
     """A shared input of an operation, as a view of a parameter or of a tensor that was computed from parameters."""
 
-    edge: Edge
-    base: Edge
+    base: str | Edge  # The parameter's name, or the computed tensor.
     shape: tuple[int, ...]  # The base's.
     steps: tuple[Step, ...]  # From the base to the input.
-    name: str | None  # Set if the base is a parameter.
-    only_use: bool  # Whether it is, and nothing else uses that parameter.
+    only_use: bool  # Whether the base is a parameter that nothing else uses.
 
 
 def _backpropagated(edges: list[Edge], grads: list[Tensor], leaves: list[Node]) -> tuple[Tensor | None, ...]:
@@ -94,23 +92,25 @@ class ToParameters:
         reading = self.reading
         base, steps = base_of(reading.graph, edge)
         if (name := reading.names.get(base[0])) is None:
-            return Destination(edge, base, shape_at(base), steps, None, False)
-        return Destination(edge, base, reading.forward.parameters[name].shape, steps, name, name in reading.used_once)
+            return Destination(base, shape_at(base), steps, False)
+        return Destination(name, reading.forward.parameters[name].shape, steps, name in reading.used_once)
 
     def add(self, edge: Edge, form: Form, how: str) -> None:
         """Take the form of the shared tensor at `edge`."""
-        self.place(self.destination(edge), form, how)
+        self.place(edge, self.destination(edge), form, how)
 
-    def place(self, where: Destination, form: Form, how: str) -> None:
-        found = placement(where.shape, where.steps, form.shape, where.name is not None and type(form) is Factored)
-        if found and where.name is not None:
-            self._place(where.name, found, form, how, only_use=where.only_use)
-        elif found and kind(where.base[0]) == "EmbeddingBackward0" and not where.base[0]._saved_scale_grad_by_freq:
-            self._look_up(where.base, Combined([(found.view, form)], where.shape).dense(), how)
-        else:
-            self._computed.append((where.edge, form.compact(), how))
+    def place(self, edge: Edge, where: Destination, form: Form, how: str) -> None:
+        """The same, where the edge's destination is known."""
+        base = where.base
+        found = placement(where.shape, where.steps, form.shape, isinstance(base, str) and type(form) is Factored)
+        if isinstance(base, str):
+            if found:
+                return self._place(base, found, form, how, only_use=where.only_use)
+        elif found and kind(base[0]) == "EmbeddingBackward0" and not base[0]._saved_scale_grad_by_freq:
+            return self._look_up(base, Combined([(found.view, form)], where.shape).dense(), how)
+        self._computed.append((edge, form.compact(), how))
 
-    def add_each(self, destinations: Sequence[Destination], form: Form, how: str) -> None:
+    def add_each(self, edges: Iterable[Edge], destinations: Sequence[Destination], form: Form, how: str) -> None:
         """Take `K * B` gradients for `K` parameters of one shape, each of which has only this use."""
         first, count = destinations[0], self.reading.forward.count
         found = placement(first.shape, first.steps, form.shape, type(form) is Factored)
@@ -119,11 +119,11 @@ class ToParameters:
             if isinstance(compact, (Dense, Factored)):
                 stack = Stack(compact, count, first.shape)
                 for index, where in enumerate(destinations):
-                    assert where.name is not None
-                    self._finished[where.name], self.notes[where.name] = Stacked(stack, index), {how: None}
+                    name = str(where.base)
+                    self._finished[name], self.notes[name] = Stacked(stack, index), {how: None}
                 return
-        for index, where in enumerate(destinations):
-            self.place(where, form.select(slice(index * count, (index + 1) * count)), how)
+        for index, (edge, where) in enumerate(zip(edges, destinations, strict=True)):
+            self.place(edge, where, form.select(slice(index * count, (index + 1) * count)), how)
 
     def add_own(self, name: str, form: Form, how: str) -> None:
         """Take a form of the parameter itself."""
@@ -146,9 +146,9 @@ class ToParameters:
                 continue
             for name, leaf in self.reading.reached(edge[0]).items():
                 derived.setdefault(name, Derived([], leaf, leaf.variable._version)).roots.append((edge, form))
-                self.notes.setdefault(name, {})[f"{how}, on the result of {kind(self.destination(edge).base[0])}"] = (
-                    None
-                )
+                self.notes.setdefault(name, {})[
+                    f"{how}, on the result of {kind(base_of(self.reading.graph, edge)[0][0])}"
+                ] = None
         for name, form in derived.items():
             self.add_own(name, form, "")
         parameters = self.reading.forward.parameters

@@ -52,6 +52,11 @@ class Placement(NamedTuple):
     whole: bool  # Whether the view has all the tensor's elements, in their order.
 
 
+def follows_from_the_wiring(steps: tuple[Step, ...]) -> bool:
+    """Whether these steps are the same in every graph with the same operations, since they take no arguments."""
+    return not any(arguments for _, arguments in steps)
+
+
 def base_of(graph: Graph, edge: Edge) -> tuple[Edge, tuple[Step, ...]]:
     """The tensor of which `edge` is a view, and the steps that lead from it to the view."""
     steps: tuple[Step, ...] = ()
