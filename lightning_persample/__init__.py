@@ -14,6 +14,7 @@ from lightning_persample.privacy._batch_norm import replace_batch_norm
 from lightning_persample.privacy._draw import Draw
 from lightning_persample.privacy._errors import PrivacyError
 from lightning_persample.privacy._training import PrivateTraining
+from lightning_persample.privacy.accounting._planning import PrivacyPlan, plan_privacy
 from lightning_persample.privacy.reporting._report import PrivacyReport
 
 __version__ = _version("lightning-persample")
@@ -25,12 +26,14 @@ __all__ = [
     "PerSampleGradients",
     "PerSampleStrategy",
     "PrivacyError",
+    "PrivacyPlan",
     "PrivacyReport",
     "PrivateTraining",
     "SampleGradients",
     "count_parameters",
     "fmodule",
     "graph_parameters",
+    "plan_privacy",
     "register_grad_sampler",
     "replace_batch_norm",
     "tensor_utils",

@@ -17,8 +17,8 @@ PACKAGE = Path(lightning_persample.__file__).parent
 # A name may join these lists, and none may leave.
 PUBLIC = {
     "": "DifferentialPrivacy Draw PerSampleEngine PerSampleGradients PerSampleStrategy PrivacyError PrivacyReport "
-    "PrivateTraining SampleGradients count_parameters fmodule graph_parameters register_grad_sampler "
-    "replace_batch_norm tensor_utils tracking",
+    "PrivacyPlan PrivateTraining SampleGradients count_parameters fmodule graph_parameters plan_privacy "
+    "register_grad_sampler replace_batch_norm tensor_utils tracking",
     ".cli": "main",
     ".fmodule": "FModule average cos_sim dot element_wise_func exp from_vector get_module_from_model log normalize "
     "to_vector with_multi_gpus",
@@ -34,7 +34,7 @@ privacy privacy.accounting privacy.isolation privacy.reporting"""
 PUBLIC |= {f".{folder}": "" for folder in FOLDERS.split()}
 ARGUMENTS = {
     "DifferentialPrivacy": "delta max_grad_norm target_epsilon noise_multiplier clipping clipping_quantile "
-    "expected_batch_size total_steps micro_batch_size method statistics secure_noise seed",
+    "expected_batch_size total_steps micro_batch_size method statistics secure_noise seed continues",
     "PerSampleEngine": "model loss_fn collate_fn method",
     "PerSampleGradients": "every_n_steps grad_sample method",
 }

@@ -8,6 +8,7 @@ from lightning import LightningDataModule, LightningModule, Trainer, seed_everyt
 from omegaconf import DictConfig
 
 from lightning_persample._files import plain, write_json, write_text
+from lightning_persample.privacy.reporting._report import PrivacyReport
 from lightning_persample.tracking import _history
 from lightning_persample.tracking._plots import plot_run
 
@@ -121,4 +122,6 @@ def _end(summary: dict[str, Any], folder: Path) -> None:
     write_json(folder / _summary.FILE_NAME, summary)
     if summary["status"] != "unfinished":
         (folder / _summary.PROGRESS_FILE_NAME).unlink(missing_ok=True)
+    if summary["private"]:
+        write_text(folder / _summary.PAGE_FILE_NAME, PrivacyReport.load(folder).markdown())
     plot_run(folder, summary["metric"] or "")

@@ -1,4 +1,4 @@
-"""The Hydra app: one job, or a sweep of them."""
+"""The Hydra app: one job, or a sweep of them. ``plan`` and ``report`` go elsewhere."""
 
 import math
 import os
@@ -10,6 +10,8 @@ def main() -> None:
     """Run the command on ``sys.argv``. Exits with a status other than 0 if any job failed or was stopped."""
     import hydra
 
+    from . import _privacy_commands
+    from ._errors import exiting_on_mistakes
     from ._signals import INTERRUPTED, exiting_on_sigterm
     from ._start import command_scope
 
@@ -18,6 +20,9 @@ def main() -> None:
         sys.path.append(os.getcwd())
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     try:
+        if sys.argv[1:] and sys.argv[1] in _privacy_commands.COMMANDS:
+            with exiting_on_mistakes():
+                return _privacy_commands.run(sys.argv[1], sys.argv[2:])
         with exiting_on_sigterm(), command_scope():
             hydra.main("pkg://lightning_persample.conf", "config", version_base="1.3")(_task)()
     except KeyboardInterrupt:

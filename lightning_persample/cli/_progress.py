@@ -84,14 +84,15 @@ class Progress(Callback):
             if isinstance(rank, multiprocessing.process.BaseProcess):
                 rank.kill()
                 rank.join()
+        if self._state:
+            self._note(trainer)  # the error may have put released steps in doubt
 
     def _note(self, trainer: Trainer, **changes: Any) -> None:
         first = not self._state
         state = {"version": VERSION, "attempt": self._attempt, "steps": trainer.global_step, **self._state, **changes}
         if (privacy := find_callback(trainer, DifferentialPrivacy)) is not None:
-            state["ledger"] = privacy.state_dict()["ledger"]
-            if first:
-                state["delta"] = privacy.report().delta
+            stored = privacy.state_dict()
+            state |= {"ledger": stored.pop("ledger"), "delta": stored.pop("delta"), "privacy_state": stored}
         if first:
             state["discarded"] = _summary.discarded(self.earlier, state)
         if trainer.is_global_zero and state != self._state:
@@ -99,3 +100,4 @@ class Progress(Callback):
         self._state = state
         if trainer.is_global_zero and first:
             write_json(self._folder / _summary.FILE_NAME, self._opening)
+            (self._folder / _summary.PAGE_FILE_NAME).unlink(missing_ok=True)  # it understates a resumed run

@@ -20,10 +20,11 @@ from ._place import CHECKPOINTS, Place
 
 FILE_NAME = "summary.json"
 PROGRESS_FILE_NAME = "progress.json"
+PAGE_FILE_NAME = "privacy.md"
 VERSION = 1
 # A logged value with one of these names would have no place in a summary, or in its row of a sweep.
 NOT_METRICS = {"version", "status", "error", "job", "overrides", "metric", "folder"}
-NOT_METRICS |= {"private", "method", "ledger", "discarded", "report"}
+NOT_METRICS |= {"private", "method", "ledger", "discarded", "privacy_state", "report"}
 
 
 def opening(place: Place) -> dict[str, Any]:
@@ -52,6 +53,7 @@ def spending(progress: dict[str, Any]) -> dict[str, Any]:
         "ledger": None,
         "discarded": progress.get("discarded"),
         "total_epsilon": None,
+        "privacy_state": progress.get("privacy_state"),
     }
     if "ledger" not in progress:
         return keys
@@ -147,7 +149,7 @@ def closing_words(summary: dict[str, Any], folder: Path) -> str:
         score = f"The run logged no finite {metric or 'metric'}: set metric= to a key that the model logs."
     else:
         score = f"{metric} = {summary[metric]:.4f} after {summary['steps']} steps"
-    patterns = (FILE_NAME, "report.png", f"{CHECKPOINTS}/*.ckpt", "wandb/*run-*", "csv", "tensorboard")
+    patterns = (FILE_NAME, PAGE_FILE_NAME, "report.png", f"{CHECKPOINTS}/*.ckpt", "wandb/*run-*", "csv", "tensorboard")
     files = [f"  {path.relative_to(folder)}" for pattern in patterns for path in sorted(folder.glob(pattern))]
     return "\n".join(["", report, "", score, "", f"Files in {shown(folder)}", *files, *how_to_sync(folder)])
 

@@ -1,5 +1,6 @@
 """Every private name of Lightning that the plugin uses. ``tests/plugin/test_lightning.py`` pins each one."""
 
+import inspect
 import traceback
 from collections.abc import Mapping
 from multiprocessing.process import BaseProcess
@@ -111,6 +112,17 @@ def forget_step_logs(trainer: Trainer) -> None:
     for result in trainer.fit_loop.epoch_loop._results.values():
         if result.meta.fx == "training_step":
             result._forward_cache = None
+
+
+def checkpoint_connector(trainer: Trainer) -> Any:
+    """What makes every checkpoint, by ``dump_checkpoint(weights_only)``."""
+    return trainer._checkpoint_connector
+
+
+def launching_trainer() -> Trainer | None:
+    """The Trainer that is waiting for its spawned or forked ranks, which calls no hook in this process."""
+    launch = inspect.unwrap(_MultiProcessingLauncher.launch).__code__
+    return next((frame.f_locals["trainer"] for frame, _ in traceback.walk_stack(None) if frame.f_code is launch), None)
 
 
 def drop_loader_states(checkpoint: dict[str, Any]) -> None:

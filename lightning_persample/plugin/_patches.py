@@ -181,6 +181,26 @@ def add_to_worker_results(strategy: Strategy, key: str, collect: Callable[[], An
 # Checkpoints and other callbacks
 
 
+def take_over_checkpoints(trainer: Trainer, dump: Callable[..., dict[str, Any]]) -> None:
+    """For the rest of the Trainer's life, make checkpoints with ``dump(trainer, original, ...)``.
+
+    No callback hook runs for a checkpoint of the weights alone, and one may be saved long after the fit.
+    """
+    connector = _lightning.checkpoint_connector(trainer)
+    connector.dump_checkpoint = partial(dump, trainer, partial(type(connector).dump_checkpoint, connector))
+
+
+def watch_added_keys(module: LightningModule, keys: set[str]) -> Patch:
+    """Put into ``keys`` those that the module's ``on_save_checkpoint`` adds to a checkpoint."""
+
+    def save(original: Callable[..., None], checkpoint: dict[str, Any]) -> None:
+        before = set(checkpoint)
+        original(checkpoint)
+        keys.update(map(str, checkpoint.keys() - before))
+
+    return _wrap(module, "on_save_checkpoint", save)
+
+
 def take_over_weight_loading(trainer: Trainer, load: Callable[..., None]) -> Patch:
     """Run ``load(original, checkpoint, ...)`` when a checkpoint's weights are to be restored."""
     return _wrap(trainer.strategy, "load_model_state_dict", load)

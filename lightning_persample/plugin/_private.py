@@ -1,12 +1,15 @@
 """The DifferentialPrivacy callback."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.trainer.states import TrainerStatus
+from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_persample.gradients._runner import check_method
 from lightning_persample.plugin import _lightning, _patches, _ranks
@@ -16,10 +19,12 @@ from lightning_persample.plugin._private_fit import PrivateFit
 from lightning_persample.plugin._progress import Progress
 from lightning_persample.plugin._spawn import Returning, leave_note, recover_note, return_to_parent
 from lightning_persample.plugin._strategy import PerSampleStrategy
+from lightning_persample.privacy._disclosure import Disclosure, remember
 from lightning_persample.privacy._errors import PrivacyError, refuse
 from lightning_persample.privacy._safeguards import NOT_EXPLAINED
 from lightning_persample.privacy._settings import PrivacySettings, check_count
-from lightning_persample.privacy._state import Accounted, PrivacyState
+from lightning_persample.privacy._state import Accounted, Earlier, PrivacyState
+from lightning_persample.privacy.reporting import _weights
 
 _DETACHED = (
     "DifferentialPrivacy is not attached to this fit, so the step would have no clipping or noise. Give it to "
@@ -30,6 +35,10 @@ _BUSY = "This DifferentialPrivacy is in the middle of another Trainer's fit. Run
 _MADE_IN_A_RANK = (
     "configure_callbacks makes DifferentialPrivacy inside a spawned or forked rank, so its ledger would end with that "
     'process while the weights live on. Give it to Trainer(callbacks=...), or use strategy="ddp".'
+)
+_SEED_IN_CONFIG = (
+    "LightningCLI saves its arguments in config.yaml, beside the logs. If seed= is among them, whoever reads that file "
+    "can subtract the noise. Leave seed= out, or pass save_config_callback=None to LightningCLI."
 )
 
 
@@ -62,6 +71,8 @@ class DifferentialPrivacy(Accounted, Returning):
             ``not_private/`` (``"exact"``), or not at all (``"off"``).
         secure_noise: On an accelerator too, take the noise from the cryptographic stream.
         seed: Makes the run repeatable. The guarantee then lasts only while the seed is secret.
+        continues: The report, checkpoint or run folder of an earlier run whose weights this one starts from, other
+            than by a resume. ``epsilon``, ``steps``, ``target_epsilon`` and ``total_steps`` then count both.
     """
 
     def __init__(
@@ -80,6 +91,7 @@ class DifferentialPrivacy(Accounted, Returning):
         statistics: str = "private",
         secure_noise: bool = False,
         seed: int | None = None,
+        continues: Earlier | None = None,
     ) -> None:
         check_method(method)
         self._method = method
@@ -97,7 +109,8 @@ class DifferentialPrivacy(Accounted, Returning):
             secure_noise=secure_noise,
             seed=seed,
         )
-        self._state = self._dpsgd = PrivacyState(settings)
+        self._state = self._dpsgd = PrivacyState(settings, continues)
+        self._marks: list[str] = []
         self._explanation = NOT_EXPLAINED
         self._fit: PrivateFit | None = None
         self._attached: dict[Trainer, ExitStack] = {}
@@ -141,14 +154,18 @@ class DifferentialPrivacy(Accounted, Returning):
             fit = PrivateFit(trainer, self._state, self._method, self._micro_batch_size or strategy_size, note)
             attached.enter_context(fit.attached())
             self._fit = fit
+            _patches.take_over_checkpoints(trainer, _checkpoint_with_ledger)
             attached.enter_context(_patches.take_over_weight_loading(trainer, partial(self._resume, trainer)))
         attached.enter_context(ragged_evaluation(trainer, stage, strategy_size))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._require_fit(trainer).begin_training()
+        saves_config = any(isinstance(callback, SaveConfigCallback) for callback in vars(trainer)["callbacks"])
+        if saves_config and self._state.settings.seed is not None:
+            rank_zero_warn(_SEED_IN_CONFIG)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
-        self._require_fit(trainer)
+        self._require_fit(trainer).disclose_logs()  # The module's hooks at a batch's end run after the callbacks'.
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         # The batch's own hooks have run since it started.
@@ -156,6 +173,7 @@ class DifferentialPrivacy(Accounted, Returning):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         if progress := self._progress(trainer):
+            self._require_fit(trainer).disclose_logs()
             progress.after_batch()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -168,21 +186,34 @@ class DifferentialPrivacy(Accounted, Returning):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if progress := self._progress(trainer):
+            self._require_fit(trainer).disclose_logs()
             progress.end()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (fit := self._fit_of(trainer)) is not None:
+            self._marks = fit.training._disclosure.note_weights()
         self._detach(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._detach(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        fit = self._fit_of(trainer)
         self._detach(trainer)
         _ranks.end_children_at_exit(trainer.strategy)
         recover_note(trainer, self)
+        if fit is not None:
+            fit.training._disclosure.remember_weights()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_fit": None, "_attached": {}, "_made_by_module": False}
+        state: dict[str, Any] = super().__getstate__()
+        state |= {"_fit": None, "_attached": {}, "_made_by_module": False, "_marks": []}
+        # A spawned rank must recognise the weights that its parent has trained.
+        return state | {"_trained": _weights.trained} if get_spawning_popen() else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _weights.trained.update(state.pop("_trained", {}))
+        vars(self).update(state)
 
     def _fit_of(self, trainer: Trainer) -> PrivateFit | None:
         return self._fit if self._fit is not None and self._fit.trainer is trainer else None
@@ -212,12 +243,15 @@ class DifferentialPrivacy(Accounted, Returning):
         _lightning.complete_saved_batch(trainer, checkpoint)
         load_weights(checkpoint, **kwargs)
 
-    def _sent(self) -> tuple[dict[str, Any], str]:
-        return self.state_dict(), self._explanation
+    def _sent(self) -> tuple[dict[str, Any], str, list[str]]:
+        return self.state_dict(), self._explanation, self._marks
 
     def _receive(self, sent: Any) -> None:
-        state, self._explanation = sent
+        state, self._explanation, marks = sent
         self.load_state_dict(state)
+        remember(self._state, marks)
+        if (trainer := _lightning.launching_trainer()) is not None:
+            _patches.take_over_checkpoints(trainer, _checkpoint_with_ledger)
 
     def _detach(self, trainer: Trainer) -> None:
         """End this Trainer's run alone: a hook may have started it in the middle of another's fit."""
@@ -227,3 +261,18 @@ class DifferentialPrivacy(Accounted, Returning):
             attached.close()
         if fit is not None and fit.training.explain() != NOT_EXPLAINED:
             self._explanation = fit.training.explain()
+
+
+def _checkpoint_with_ledger(trainer: Trainer, dump: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Every checkpoint gets the ledger, one of the weights alone too, and it lists what the module has added."""
+    module, added = trainer.lightning_module, set[str]()
+    with _patches.watch_added_keys(module, added):
+        checkpoint = dump(*args, **kwargs)
+    for callback in vars(trainer)["callbacks"]:
+        if isinstance(callback, DifferentialPrivacy):
+            Disclosure(callback._state, module, speaks=trainer.is_global_zero).note_raw(state=added)
+            if (fit := callback._fit_of(trainer)) is not None:
+                fit.disclose_logs()
+                fit.training._disclosure.remember_weights()
+            checkpoint.setdefault("callbacks", {})[callback.state_key] = callback.state_dict()
+    return checkpoint

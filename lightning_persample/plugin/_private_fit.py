@@ -65,6 +65,7 @@ class PrivateFit:
         self._generators = UserGenerators(self._ranks.device)
         self._guard = GradientGuard()
         self._monitors: list[tuple[str, str]] = []
+        self._logged: set[str] = set()
         self._feed: Feed
         self._taken: DrawPosition | None = None
         self._last_step: int | None = None
@@ -81,7 +82,7 @@ class PrivateFit:
             stack.callback(self._end)
             stack.enter_context(_patches.intercept_loaders(trainer, "train", self._load))
             stack.enter_context(_patches.intercept_loaders(trainer, "fit", self._generators.call))
-            stack.enter_context(_patches.watch_training_logs(trainer, self._refuse_if_monitored))
+            stack.enter_context(_patches.watch_training_logs(trainer, self._see_log))
             stack.enter_context(self._calls.watching_arrivals(self._state_held))
             stack.enter_context(_patches.take_over_step(trainer, "training_step", self._training_step))
             stack.enter_context(_patches.take_over_optimizer_step(trainer, self._optimizer_step))
@@ -230,9 +231,14 @@ class PrivateFit:
     def _optimizers(self) -> list[Any]:
         return [*self.trainer.optimizers, *(config.scheduler for config in self.trainer.lr_scheduler_configs)]
 
-    def _refuse_if_monitored(self, hook: str, name: str) -> None:
-        if self._monitors and hook not in ("on_train_start", "on_train_epoch_start"):
-            refuse(_refusals.monitor_problems(self._monitors, hook, [name]))
+    def _see_log(self, hook: str, name: str) -> None:
+        if hook not in ("on_train_start", "on_train_epoch_start"):  # These two have no batch to log from.
+            self._logged.add(name)
+            refuse(_refusals.monitor_problems(self._monitors, hook, [name]) if self._monitors else [])
+
+    def disclose_logs(self) -> None:
+        """Warn of the keys that training hooks have logged since the last call, and list them in the report."""
+        self.training._disclosure.note_raw(logs=self._logged | self._calls.logs.names)
 
     # Checking and planning
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from lightning_persample.privacy._clipping import CLIPPERS
 
-CLIPPING_MODES = tuple(CLIPPERS)
 STATISTICS_MODES = ("private", "exact", "off")
 
 # A deviation whose tails still fit float32, for the gradient and for the counts.

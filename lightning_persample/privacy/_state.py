@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from os import PathLike
 from typing import Any
 
 from torch import Tensor
@@ -15,14 +16,21 @@ from lightning_persample.privacy.accounting._ledger import VERSION, check_versio
 from lightning_persample.privacy.reporting._history import History
 from lightning_persample.privacy.reporting._report import PrivacyReport
 
+Earlier = PrivacyReport | PathLike | str
+"""An earlier run: its report, its checkpoint or its run folder."""
+
 
 class PrivacyState:
     """What goes into a checkpoint, and from one fit of a callback to the next."""
 
-    def __init__(self, settings: PrivacySettings) -> None:
+    def __init__(self, settings: PrivacySettings, continues: Earlier | None = None) -> None:
         self.settings = settings
         self.budget = Budget(settings)
         self.history = History()
+        if continues is not None:
+            earlier = _report_of(continues, settings.delta)
+            self.budget.ledger, self.history = earlier._ledger(), History.from_report(earlier)
+        self.continued_steps = self.budget.steps
         self.clipper = CLIPPERS[settings.clipping](settings.max_grad_norm)
         self.in_a_fit = False
         self._noisy = Window(settings.max_grad_norm, private=True)
@@ -81,6 +89,16 @@ class PrivacyState:
             self._exact = Window(noisy.center, private=False)
 
 
+def _report_of(earlier: Earlier, delta: float) -> PrivacyReport:
+    if isinstance(earlier, PrivacyReport):
+        return earlier
+    if isinstance(earlier, (str, PathLike)):
+        return PrivacyReport.load(earlier, delta=delta)
+    raise TypeError(
+        f"continues must be a PrivacyReport, or the path of a checkpoint or run folder, found {type(earlier).__name__}."
+    )
+
+
 class Accounted:
     """What `PrivateTraining` and `DifferentialPrivacy` show of their state."""
 
@@ -122,7 +140,7 @@ class Accounted:
         return self._state.report()
 
     def state_dict(self) -> dict[str, Any]:
-        """The ledger and what goes with it, in plain types. All of it is public or covered by epsilon."""
+        """The ledger and what goes with it, in plain types. The report lists what epsilon leaves out of it."""
         return self._state.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

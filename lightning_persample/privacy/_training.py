@@ -25,6 +25,7 @@ from lightning_persample.distributed._wrappers import bypassing_wrappers, unwrap
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients._runner import check_method
 from lightning_persample.model._index import indexed
+from lightning_persample.privacy._disclosure import Disclosure
 from lightning_persample.privacy._draw import (
     Draw,
     LossFunction,
@@ -42,9 +43,10 @@ from lightning_persample.privacy._poisson_loader import Batching, PoissonLoader
 from lightning_persample.privacy._random import Randomness, UserGenerators
 from lightning_persample.privacy._safeguards import THAWED, UNSOUND, ModelParameters, Safeguards, refuse_unequal_items
 from lightning_persample.privacy._settings import PrivacySettings, check_count
-from lightning_persample.privacy._state import Accounted, PrivacyState
+from lightning_persample.privacy._state import Accounted, Earlier, PrivacyState
 from lightning_persample.privacy.accounting._budget import Plan
 from lightning_persample.privacy.reporting._history import ISOLATIONS
+from lightning_persample.privacy.reporting._report import PrivacyReport
 
 T = TypeVar("T")
 
@@ -90,6 +92,9 @@ class PrivateTraining(Accounted):
     The other arguments are those of `DifferentialPrivacy`.
     """
 
+    _total: FlatSum | None
+    _step: _Step | None
+
     def __init__(
         self,
         model: nn.Module,
@@ -109,6 +114,7 @@ class PrivateTraining(Accounted):
         statistics: str = "private",
         secure_noise: bool = False,
         seed: int | None = None,
+        continues: Earlier | None = None,
     ) -> None:
         settings = PrivacySettings(
             delta=delta,
@@ -131,7 +137,7 @@ class PrivateTraining(Accounted):
             refuse([f"target_epsilon={target_epsilon:g} needs a set length of training. Give epochs or total_steps."])
         most = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
         ranks = Ranks.of_default_group(_device_of(model))
-        self._set_up(PrivacyState(settings), model, ranks, method, most, partial(find_optimizers, model))
+        self._set_up(PrivacyState(settings, continues), model, ranks, method, most, partial(find_optimizers, model))
         self._load(unwrapped_loader(loader), Batching(self._positions), lambda _: [])
         ranks.start_equal(model)
         self._plan(self._steps_left())
@@ -143,12 +149,25 @@ class PrivateTraining(Accounted):
     def __iter__(self) -> Iterator[Draw]:
         generators = UserGenerators(self._ranks.device)
         batches, self._new_epoch = iter(self._loader), True
-        for number in range(len(self)):
-            with generators.aside():
-                if not number:  # The workers' seeds come from the global generator.
-                    self._randomness.reseed_secretly("fit", self.steps)
-                batch = next(batches)
-            yield Draw(partial(self._backward, batch))
+        try:
+            for number in range(len(self)):
+                with generators.aside():
+                    if not number:  # The workers' seeds come from the global generator.
+                        self._randomness.reseed_secretly("fit", self.steps)
+                    batch = next(batches)
+                yield Draw(partial(self._backward, batch))
+        finally:
+            self._disclosure.remember_weights()
+
+    def report(self) -> PrivacyReport:
+        """The guarantee, how it was obtained and what it does not cover, with a hash of the weights as they are now."""
+        self._disclosure.note_weights()
+        return super().report()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The ledger and what goes with it, in plain types. Save it beside the model's."""
+        self._disclosure.note_weights()
+        return super().state_dict()
 
     def explain(self) -> str:
         """How each parameter's per-sample gradient is computed, and why."""
@@ -174,11 +193,12 @@ class PrivateTraining(Accounted):
                 parameter.grad = gradient
 
     def _positions(self) -> range:
-        start = self.steps % len(self)
+        start = (self.steps - self._state.continued_steps) % len(self)
         return range(start, start + len(self))
 
     def _steps_left(self) -> int | None:
-        left = 0 if self._epochs is None else max(self._epochs * len(self) - self.steps, 0)
+        done = self.steps - self._state.continued_steps
+        left = 0 if self._epochs is None else max(self._epochs * len(self) - done, 0)
         ends_here = self._epochs is not None and self._state.settings.total_steps is None
         return left if left or ends_here else None
 
@@ -290,9 +310,9 @@ class PrivateTraining(Accounted):
         self._state, self._model, self._ranks = state, model, ranks
         self._micro_batch_size = micro_batch_size
         self._safeguards = Safeguards(model, ranks, method, state.clipper.by_parameter, optimizers)
+        self._disclosure = Disclosure(state, model, speaks=ranks.rank == 0)
         self._randomness = Randomness(state.settings.seed, ranks.rank)
-        self._total: FlatSum | None = None
-        self._step: _Step | None = None
+        self._total = self._step = None
         self._planned: Any = None
         self._checked = self._new_epoch = self._used_graph = False
 
@@ -341,6 +361,7 @@ class PrivateTraining(Accounted):
 
         refuse(self._ranks.agree(inspect))
         self._state.history.begin(method=self._safeguards.gradients.method)
+        self._disclosure.begin()
         self._checked = True
 
     def _begin_epoch(self) -> None:

@@ -177,3 +177,23 @@ def test_launchers():
     assert _lightning.worker_processes(forking.strategy) == forking.strategy.launcher.procs
     _patches.add_to_worker_results(forking.strategy, "ours", lambda: 5)
     assert forking.strategy.launcher.get_extra_results(forking)["ours"] == 5
+
+
+def test_every_checkpoint_is_made_by_the_connector():
+    fitted = trainer()
+    fitted.fit(Net(), loader())
+    _patches.take_over_checkpoints(fitted, lambda _, dump, *args: dump(*args) | {"ours": 5})
+    fitted.save_checkpoint("weights.ckpt", weights_only=True)
+    assert torch.load("weights.ckpt", weights_only=True)["ours"] == 5
+
+
+def test_the_launching_trainer_is_found_on_the_stack(monkeypatch):
+    def start(*args, **kwargs):
+        raise LookupError(_lightning.launching_trainer())
+
+    monkeypatch.setattr(torch.multiprocessing, "start_processes", start)
+    monkeypatch.setenv("MASTER_PORT", "0")
+    forking = trainer(devices=2, strategy=DDPStrategy(start_method="fork"))
+    with pytest.raises(LookupError) as caught:
+        forking.fit(Net(), loader())
+    assert caught.value.args[0] is forking and _lightning.launching_trainer() is None

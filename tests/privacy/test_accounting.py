@@ -104,7 +104,7 @@ def test_damage_to_any_stored_value_is_refused_and_changes_nothing():
     assert len(paths) > 15
     for *parents, last in paths:
         for damage in "missing", math.nan, b"bytes":
-            if damage == "missing" and parents[-1:] == ["compared"]:
+            if damage == "missing" and parents[-1:] in (["compared"], ["versions"]):
                 continue  # a shorter list of names is a valid one
             state = holder = copy.deepcopy(good)
             for key in parents:
@@ -128,7 +128,7 @@ def test_the_live_epsilon_never_understates_or_falls(noise):
     for size in 1000, 700:
         plan = budget.replan(dataset_size=size, expected_batch_size=50, steps_left=150)
         for step in range(150):
-            budget.spend(plan)
+            budget.ledger.add(plan.entry())
             shown.append(budget.live_epsilon)
             if step % 16 == 0 or step == 127:
                 assert budget.epsilon <= shown[-1] <= 1.1 * budget.epsilon
@@ -219,7 +219,7 @@ def test_a_schedule_of_the_noise_composes_no_more_late_than_early(monkeypatch):
     budget.replan(dataset_size=100, expected_batch_size=5, steps_left=1000)
     for step in range(400):
         budget.noise_multiplier = 4 - step / 800
-        budget.spend(budget.next_step())
+        budget.ledger.add(budget.next_step().entry())
         shown = budget.live_epsilon
         counts.append(len(calls))
     assert len(budget.ledger.entries) == 400 and budget.epsilon <= shown <= 1.1 * budget.epsilon

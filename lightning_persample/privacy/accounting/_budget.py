@@ -40,6 +40,17 @@ class Plan:
         return Entry(self.sample_rate, self.noise_multiplier, steps)
 
 
+def read_plan(stored: Any) -> Plan | None:
+    if stored is None:
+        return None
+    return Plan(
+        check_count("dataset_size", stored["dataset_size"]),
+        check_positive("expected_batch_size", stored["expected_batch_size"]),
+        check_non_negative("noise_multiplier", stored["noise_multiplier"]),
+        None if stored["last_step"] is None else check_count("last_step", stored["last_step"], least=0),
+    )
+
+
 class Budget:
     """The ledger, and the plan for the steps to come. With `target_epsilon`, it refuses a step past the plan."""
 
@@ -115,9 +126,6 @@ class Budget:
             raise self._used_up()
         return self.plan
 
-    def spend(self, plan: Plan) -> None:
-        self.ledger.add(plan.entry())
-
     def _final_epsilon(self, plan: Plan, points: int = FINE) -> float:
         rest = plan.entry((plan.last_step or 0) - self.steps)
         return self.ledger.bound(self.settings.delta, then=rest, points=points).epsilon
@@ -129,7 +137,7 @@ class Budget:
                 f"target_epsilon={target:g} needs a set length of training. Give the Trainer max_epochs or max_steps, "
                 "or give total_steps or noise_multiplier."
             )
-        finished = before is not None and self.steps >= (before.last_step or math.inf)
+        finished = before is None or self.steps >= (before.last_step or math.inf)
         if last_step <= self.steps or self.epsilon >= target * (_NEARLY_ALL if finished else 1):
             raise self._used_up()
         if steps_left is not None and self.steps + steps_left > last_step:
@@ -161,7 +169,7 @@ class Budget:
         return PrivacyError(
             f"target_epsilon={self.settings.target_epsilon:g} is used up: {self.steps} steps have spent "
             f"{self.epsilon:.4g}. To spread a target over several fits, give total_steps for all of them before the "
-            "first. To go on from here, resume a checkpoint with a larger target_epsilon."
+            "first. To go on from here, resume a checkpoint, or pass continues=, with a larger target_epsilon."
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -177,13 +185,7 @@ class Budget:
         if state["version"] > 1:
             check_fraction("delta", state["delta"])
         budget.ledger = Ledger.from_state_dict(state["ledger"])
-        if (plan := state["plan"]) is not None:
-            budget.plan = Plan(
-                check_count("dataset_size", plan["dataset_size"]),
-                check_positive("expected_batch_size", plan["expected_batch_size"]),
-                check_non_negative("noise_multiplier", plan["noise_multiplier"]),
-                None if plan["last_step"] is None else check_count("last_step", plan["last_step"], least=0),
-            )
+        budget.plan = read_plan(state["plan"])
         return budget
 
     def spent_more_than(self, other: "Budget") -> bool:

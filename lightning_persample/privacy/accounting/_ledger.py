@@ -163,12 +163,13 @@ def check_version(state: Any, newest: int = VERSION) -> None:
 
 
 @contextmanager
-def reading_ledger() -> Iterator[None]:
+def reading_ledger(path: object = None) -> Iterator[None]:
     """Turn any fault in stored state into a refusal that names it."""
     try:
         yield
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         fault = f"{error} is missing." if isinstance(error, KeyError) else str(error)
+        where = "" if path is None else f" in {path}"
         raise PrivacyError(
-            f"The privacy ledger is damaged: {fault} What was spent is unknown, so use an intact checkpoint."
+            f"The privacy ledger{where} is damaged: {fault} What was spent is unknown, so use an intact checkpoint."
         ) from error

@@ -1,18 +1,15 @@
 """What the report says of earlier steps beyond the ledger. It goes with the ledger through checkpoints."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from functools import cache
+from importlib.metadata import version
 from typing import Any
 
-from lightning_persample.privacy._settings import (
-    CLIPPING_MODES,
-    STATISTICS_MODES,
-    PrivacySettings,
-    check_choice,
-    check_count,
-    check_positive,
-)
-from lightning_persample.privacy.accounting._budget import Budget
+from lightning_persample.privacy._clipping import CLIPPERS
+from lightning_persample.privacy._settings import STATISTICS_MODES, check_choice, check_count, check_positive
+from lightning_persample.privacy.accounting._budget import Budget, Plan
+from lightning_persample.privacy.accounting._ledger import Ledger
 from lightning_persample.privacy.reporting._phases import Clipping, phases
 from lightning_persample.privacy.reporting._report import PrivacyReport
 
@@ -36,6 +33,12 @@ class History:
     isolation: str | None = None
     compared: list[str] = field(default_factory=list)
     clipping: list[Clipping] = field(default_factory=list)
+    raw_logs: list[str] = field(default_factory=list)
+    raw_state: list[str] = field(default_factory=list)
+    # What the starting weights had spent, in runs that this ledger does not continue.
+    starting: Ledger = field(default_factory=Ledger)
+    versions: list[str] = field(default_factory=list)
+    weights_hash: str | None = None
     # When checks run can depend on what was drawn, so these two are never stored.
     _checks_seen: int = field(default=0, repr=False)
     _steps_since_check: int = field(default=0, repr=False)
@@ -43,6 +46,7 @@ class History:
     def begin(self, *, method: str, unit: str = "item") -> None:
         """A fit starts, with a new count of passed checks. `unit` is what the report calls that which is protected."""
         self.method, self.unit, self._checks_seen = method, unit, 0
+        self.versions = sorted({*self.versions, *_versions()})
 
     def note_checks(self, checks_passed: int, mismatched: bool) -> None:
         """With `mismatched`, the graph steps since the last good check have proved unsound."""
@@ -56,32 +60,30 @@ class History:
         self, budget: Budget, *, bound: float, isolation: str, compared: Iterable[str], on_accelerator: bool
     ) -> None:
         """Describe the step that `budget` has just spent. `bound` is the one that it was clipped to."""
-        settings = budget.settings
-        self.note_step(settings, on_graph=isolation != "loop", on_accelerator=on_accelerator)
-        self.statistics = settings.statistics
-        self.isolation = min(isolation, self.isolation or isolation, key=ISOLATIONS.index)
-        self.compared = sorted({*self.compared, *compared}, key=COMPARISONS.index)
-        latest = self.clipping[-1] if self.clipping else None
-        if latest is not None and latest.mode == settings.clipping == "adaptive":
-            self.clipping[-1] = latest._replace(bound=bound)
-        elif latest is None or (latest.mode, latest.bound) != (settings.clipping, bound):
-            self.clipping.append(Clipping(budget.steps - 1, settings.clipping, bound))
-
-    def begin_fit(self, runner: Any) -> None:
-        self.begin(method=runner.method)
-        self.note_checks(runner.checks_passed, runner.mismatched)
-
-    def note_step(self, settings: PrivacySettings, *, on_graph: bool, on_accelerator: bool) -> None:
+        settings, on_graph = budget.settings, isolation != "loop"
         self.method = "graph" if on_graph else "loop"
         self.graph_steps += on_graph
         self._steps_since_check += on_graph
         self.seeded |= settings.seed is not None
         self.exact_statistics |= settings.statistics == "exact"
         self.fast_noise |= on_accelerator and not settings.secure_noise
+        self.statistics, self.weights_hash = settings.statistics, None
+        self.isolation = min(isolation, self.isolation or isolation, key=ISOLATIONS.index)
+        self.compared = sorted({*self.compared, *compared}, key=COMPARISONS.index)
+        latest = self.clipping[-1] if self.clipping else None
+        if latest is not None and latest.mode == settings.clipping and CLIPPERS[latest.mode].adapts:
+            self.clipping[-1] = latest._replace(bound=bound)
+        elif latest is None or (latest.mode, latest.bound) != (settings.clipping, bound):
+            self.clipping.append(Clipping(budget.steps - 1, settings.clipping, bound))
+
+    def note_raw(self, *, logs: Iterable[str] = (), state: Iterable[str] = ()) -> None:
+        """These keys reach a logger, or a checkpoint, without noise."""
+        self.raw_logs, self.raw_state = sorted({*self.raw_logs, *logs}), sorted({*self.raw_state, *state})
 
     def state_dict(self) -> dict[str, Any]:
         stored = {item.name: getattr(self, item.name) for item in fields(self) if item.repr}
-        return stored | {"compared": list(self.compared), "clipping": [list(change) for change in self.clipping]}
+        stored |= {name: list(value) for name, value in stored.items() if isinstance(value, list)}
+        return stored | {"clipping": [list(change) for change in self.clipping], "starting": self.starting.state_dict()}
 
     @classmethod
     def from_state_dict(cls, state: Any) -> "History":
@@ -102,39 +104,97 @@ class History:
         history.isolation = check_choice("isolation", state["isolation"], (None, *ISOLATIONS))
         history.compared = [check_choice("compared", name, COMPARISONS) for name in state["compared"]]
         history.clipping = [_read_clipping(*change) for change in state["clipping"]]
+        for name in "raw_logs", "raw_state", "versions":
+            setattr(history, name, [_text(name, value) for value in state[name]])
+        history.starting = Ledger.from_state_dict(state["starting"])
+        history.weights_hash = None if state["weights_hash"] is None else _text("weights_hash", state["weights_hash"])
         return history
 
+    @classmethod
+    def from_report(cls, report: PrivacyReport) -> "History":
+        """The history of a run that continues the one in `report`."""
+        changes, start = [], 0
+        for phase in report.phases:
+            if phase.clipping is not None and phase.max_grad_norm is not None:
+                changes.append(Clipping(start, phase.clipping, phase.max_grad_norm))
+            start += phase.steps
+        return cls(
+            method=report.method,
+            graph_steps=report.graph_steps,
+            unverified_steps=report.unverified_steps,
+            seeded=report.seeded,
+            exact_statistics=report.statistics == "exact",
+            fast_noise=not report.secure_noise,
+            statistics=report.statistics,
+            unit=report.unit,
+            isolation=report.isolation,
+            compared=list(report.compared),
+            clipping=changes,
+            raw_logs=list(report.raw_logs),
+            raw_state=list(report.raw_state),
+            starting=report._starting_ledger(),
+            versions=list(report.versions),
+        )
+
     def report(self, budget: Budget, bound: float) -> PrivacyReport:
-        settings, plan = budget.settings, budget.plan
-        spent = budget.ledger.bound(settings.delta)
-        return PrivacyReport(
-            epsilon=spent.epsilon,
-            delta=settings.delta,
-            steps=budget.steps,
+        """The report of a live run, whose settings may have moved on since its last step."""
+        settings = budget.settings
+        return replace(
+            self.describe(budget.ledger, budget.plan, settings.delta),
             noise_multiplier=budget.noise_multiplier,
-            sample_rate=plan.sample_rate if plan else None,
-            dataset_size=plan.dataset_size if plan else None,
             max_grad_norm=bound,
             clipping=settings.clipping,
-            method=self.method,
             statistics="exact" if self.exact_statistics else settings.statistics,
             seeded=self.seeded or settings.seed is not None,
+        )
+
+    def describe(self, ledger: Ledger, plan: Plan | None, delta: float) -> PrivacyReport:
+        """The report as far as stored state tells it."""
+        spent, entries = ledger.bound(delta), ledger.entries
+        latest = plan.entry() if plan else entries[-1] if entries else None
+        return PrivacyReport(
+            epsilon=spent.epsilon,
+            delta=delta,
+            steps=ledger.steps,
+            noise_multiplier=latest.noise_multiplier if latest else None,
+            sample_rate=latest.sample_rate if latest else None,
+            dataset_size=plan.dataset_size if plan else None,
+            max_grad_norm=self.clipping[-1].bound if self.clipping else None,
+            clipping=self.clipping[-1].mode if self.clipping else None,
+            method=self.method,
+            statistics="exact" if self.exact_statistics else self.statistics,
+            seeded=self.seeded,
             secure_noise=not self.fast_noise,
             graph_steps=self.graph_steps,
             unverified_steps=self.unverified_steps,
-            entries=tuple((entry.sample_rate, entry.noise_multiplier, entry.steps) for entry in budget.ledger.entries),
+            entries=_triples(ledger),
             accountant=spent.source,
             unit=self.unit,
             isolation=self.isolation,
             compared=tuple(self.compared),
-            phases=phases(budget.ledger.entries, self.clipping),
+            phases=phases(entries, self.clipping),
+            raw_logs=tuple(self.raw_logs),
+            raw_state=tuple(self.raw_state),
+            starting_entries=_triples(self.starting),
+            starting_epsilon=self.starting.epsilon(delta) if self.starting.steps else None,
+            versions=tuple(self.versions),
+            weights_hash=self.weights_hash,
         )
+
+
+def _triples(ledger: Ledger) -> tuple[tuple[float, float, int], ...]:
+    return tuple((entry.sample_rate, entry.noise_multiplier, entry.steps) for entry in ledger.entries)
+
+
+@cache
+def _versions() -> list[str]:
+    return [f"{name} {version(name)}" for name in ("lightning-persample", "torch", "lightning", "dp-accounting")]
 
 
 def _read_clipping(start: Any, mode: Any, bound: Any) -> Clipping:
     return Clipping(
         check_count("start", start, least=0),
-        check_choice("clipping", mode, CLIPPING_MODES),
+        check_choice("clipping", mode, tuple(CLIPPERS)),
         check_positive("max_grad_norm", bound),
     )
 

@@ -1,12 +1,16 @@
-"""The guarantee in words: what it is, how it was obtained and what it leaves out."""
+"""The guarantee of a private run, as a record that can be stored, read back and put into words."""
 
-import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from os import PathLike
 
+from lightning_persample.privacy._settings import check_fraction, check_number
+from lightning_persample.privacy.accounting._entry import Entry
+from lightning_persample.privacy.accounting._ledger import Ledger
+from lightning_persample.privacy.reporting._page import page
+from lightning_persample.privacy.reporting._paragraph import paragraph
 from lightning_persample.privacy.reporting._phases import Phase
 
-_NOT_COVERED = (
+NOT_COVERED = (
     "values that the training code itself logs or stores",
     "validation and test metrics",
     "timing",
@@ -14,21 +18,30 @@ _NOT_COVERED = (
     'statistics logged with statistics="exact"',
     "other runs on the same data (tuning, and steps lost since the last checkpoint)",
     "attacks on floating-point noise",
+    "what a batch's make-up does to the rounding of the model's own kernels",
+    "which gradient method ran and for how many steps, which this report and checkpoints show",
 )
-_CLIPPING = {
-    "flat": "clipped to an L2 norm of {:g}",
-    "per_layer": "clipped per layer, to a total L2 norm of {:g}",
-    "automatic": "rescaled by automatic clipping to an L2 norm under {:g}",
-    "adaptive": "clipped to an adaptive L2 bound that followed earlier noisy counts and ended at {:.3g}",
-}
+_LARGEST_GROUP = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class PrivacyReport:
-    """The guarantee for every step so far. `str(report)` is a paragraph for a paper.
+    """The guarantee for every step so far. `str(report)` is a paragraph for a paper, and `markdown()` a page to sign.
 
-    `entries` is the ledger, as `(sample_rate, noise_multiplier, steps)`. `noise_multiplier`, `sample_rate`,
-    `dataset_size` and `method` are the latest, and `None` until they are known.
+    Attributes:
+        entries: The ledger, as `(sample_rate, noise_multiplier, steps)`.
+        phases: The entries, cut wherever the clipping changed, each with its `clipping` and `max_grad_norm`.
+        noise_multiplier, sample_rate, dataset_size, max_grad_norm, clipping, method: The latest, or `None` if unknown.
+        accountant: Which of dp-accounting's bounds `epsilon` is.
+        isolation: How samples are known not to affect each other's gradients, as the weakest that any step had:
+            `"loop"` by construction, `"traced"` from the data flow, or `"checked"` by comparing values.
+        compared: Those of `"size"`, `"padding"` and `"state"` whose effect was ruled out by comparing values alone.
+        unverified_steps: Released steps that a later check has put in doubt.
+        raw_logs, raw_state: The keys that were seen to reach a logger, or a checkpoint, without noise.
+        starting_entries, starting_epsilon: What the starting weights are known to have spent in other runs. It is
+            not part of `epsilon`.
+        weights_hash: The SHA-256 of the weights in the checkpoint, of those that the callback's fit ended with, or of
+            those that the model of a `PrivateTraining` has now.
     """
 
     epsilon: float
@@ -37,86 +50,56 @@ class PrivacyReport:
     noise_multiplier: float | None
     sample_rate: float | None
     dataset_size: int | None
-    max_grad_norm: float
-    clipping: str
+    max_grad_norm: float | None
+    clipping: str | None
     method: str | None
-    statistics: str
+    statistics: str | None
     seeded: bool
     secure_noise: bool
     graph_steps: int
     unverified_steps: int
     entries: tuple[tuple[float, float, int], ...]
     accountant: str
-    not_covered: tuple[str, ...] = _NOT_COVERED
+    not_covered: tuple[str, ...] = NOT_COVERED
     unit: str = "item"
     isolation: str | None = None
     compared: tuple[str, ...] = ()
     phases: tuple[Phase, ...] = ()
+    raw_logs: tuple[str, ...] = ()
+    raw_state: tuple[str, ...] = ()
+    starting_entries: tuple[tuple[float, float, int], ...] = ()
+    starting_epsilon: float | None = None
+    versions: tuple[str, ...] = ()
+    weights_hash: str | None = field(default=None, compare=False)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str], *, delta: float | None = None) -> "PrivacyReport":
+        """The report of a checkpoint, whole or weights only, or of a run folder. No code in the file is run.
+
+        `delta` replaces the stored one. A version 1 checkpoint stored none, so it needs this.
+        """
+        from lightning_persample.privacy.reporting._stored import load_report
+
+        return load_report(path, None if delta is None else check_fraction("delta", delta))
+
+    def epsilon_at(self, delta: float, *, group_size: int = 1) -> float:
+        """An upper bound on epsilon at another `delta`, for adding or removing `group_size` units at once.
+
+        A person with up to five rows, where a row is the unit, has `group_size=5`.
+        """
+        limits = f"a whole number from 1 to {_LARGEST_GROUP}"
+        size = check_number("group_size", group_size, lambda x: x.is_integer() and 1 <= x <= _LARGEST_GROUP, limits)
+        return self._ledger().bound(check_fraction("delta", delta), group_size=int(size)).epsilon
+
+    def markdown(self) -> str:
+        """One page for a reader outside machine learning: the guarantee, what it means, and what it assumes."""
+        return page(self)
 
     def __str__(self) -> str:
-        if not self.steps:
-            return f"No private step has been taken, so epsilon is 0. {self._exclusions()}"
-        return " ".join([self._guarantee(), *self._mechanism(), *self._caveats(), self._exclusions()])
+        return paragraph(self)
 
-    def _guarantee(self) -> str:
-        if math.isinf(self.epsilon):
-            return f"Training has no privacy guarantee: epsilon is infinite at delta = {self.delta:g}."
-        return (
-            f"Training satisfies (epsilon = {_rounded_up(self.epsilon)}, delta = {self.delta:g})-differential privacy "
-            "for adding or removing one item of the training dataset, whose size is taken as public, with all "
-            "training processes trusted."
-        )
+    def _ledger(self) -> Ledger:
+        return Ledger(Entry(*entry) for entry in self.entries)
 
-    def _mechanism(self) -> list[str]:
-        phases = [
-            f"{steps} steps at rate {rate:.4g} with noise multiplier {noise:.4g}" for rate, noise, steps in self.entries
-        ]
-        schedule = ", then ".join(phases) if len(phases) <= 3 else f"{self.steps} steps in {len(phases)} phases"
-        sentences = [
-            f"DP-SGD ran on Poisson samples of {self.dataset_size} items: {schedule}.",
-            f"Each sample's gradient was {_CLIPPING[self.clipping].format(self.max_grad_norm)}, and Gaussian noise was "
-            "added to the sum.",
-            f"Epsilon comes from the {self.accountant}.",
-        ]
-        if self.statistics == "private" or self.clipping == "adaptive":
-            sentences.append("It also covers the noisy histogram of gradient norms.")
-        if self.graph_steps:
-            sentences.append(
-                "Per-sample gradients came from the graph method, which was checked against a loop over single "
-                'samples; that is evidence and not proof, while method="loop" bounds each sample by construction.'
-            )
-        else:
-            sentences.append("Gradients came from a loop over single samples, which bounds each by construction.")
-        return sentences
-
-    def _caveats(self) -> list[str]:
-        caveats = {
-            f"A later check failed, so {self.unverified_steps} steps since the last good check are unverified, and the "
-            "guarantee may not hold for them.": self.unverified_steps > 0,
-            "The randomness came from a seed, so the guarantee lasts only while the seed is secret.": self.seeded,
-            "Noise came from the accelerator's generator, which is not cryptographic.": not self.secure_noise,
-            "Exact norm statistics were computed, and those under not_private/ have no guarantee.": (
-                self.statistics == "exact"
-            ),
-            "Delta is not below one over the dataset's size, so it allows whole items to be revealed.": (
-                self.delta * (self.dataset_size or 0) >= 1
-            ),
-        }
-        return [caveat for caveat, applies in caveats.items() if applies]
-
-    def _exclusions(self) -> str:
-        return f"Not covered: {'; '.join(self.not_covered)}."
-
-
-def _rounded_up(value: float) -> str:
-    """Three significant digits, and never less than `value`."""
-    unit = 10.0 ** (math.floor(math.log10(value)) - 2) if value > 0 else 1.0
-    return f"{math.ceil(value / unit - 1e-9) * unit:.3g}"
-
-
-def __getattr__(name: str) -> Any:
-    if name != "History":
-        raise AttributeError(name)
-    from lightning_persample.privacy.reporting._history import History
-
-    return History
+    def _starting_ledger(self) -> Ledger:
+        return Ledger(Entry(*entry) for entry in self.starting_entries)

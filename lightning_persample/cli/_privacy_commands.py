@@ -1,0 +1,97 @@
+"""``lightning-persample plan`` and ``lightning-persample report``, which need no model and write no file."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lightning_persample.privacy._errors import PrivacyError
+from lightning_persample.privacy.accounting._planning import PrivacyPlan, plan_privacy
+from lightning_persample.privacy.reporting._paragraph import rounded_up
+from lightning_persample.privacy.reporting._report import PrivacyReport
+
+from ._errors import ConfigError
+
+_PLAN_USAGE = """\
+usage: lightning-persample plan dataset_size=N expected_batch_size=B delta=D
+           (epochs=E | steps=S) (target_epsilon=T | noise_multiplier=M)
+
+Prints the noise that a target epsilon needs, or the epsilon that a multiplier gives, and the same for other batch
+sizes. For example:
+
+  lightning-persample plan dataset_size=60000 expected_batch_size=512 delta=1e-5 epochs=20 target_epsilon=3"""
+_REPORT_USAGE = """\
+usage: lightning-persample report PATH [delta=D]
+
+Prints the page to sign, in Markdown, for a checkpoint or a run folder. delta= replaces the stored delta."""
+_REQUIRED = ("dataset_size", "expected_batch_size", "delta")
+_OPTIONAL = ("epochs", "steps", "target_epsilon", "noise_multiplier")
+_BATCH_FACTORS = (0.25, 0.5, 1, 2, 4)
+_ROW = "{:>12} {:>10} {:>17} {:>9} {:>18}"
+
+
+def run(name: str, arguments: Sequence[str]) -> None:
+    """Run one of `COMMANDS`. A mistake in the arguments raises `ConfigError` or `PrivacyError`."""
+    command, usage = COMMANDS[name]
+    if {"-h", "--help"} & set(arguments):
+        print(usage)
+        return
+    try:
+        command(arguments)
+    except ValueError as error:
+        raise ConfigError(f"{error}\n\n{usage}") from error
+    except OSError as error:
+        raise ConfigError(str(error)) from error
+
+
+def _plan(arguments: Sequence[str]) -> None:
+    settings = _numbers(arguments, (*_REQUIRED, *_OPTIONAL))
+    if missing := [name for name in _REQUIRED if name not in settings]:
+        raise ValueError(f"plan needs {' and '.join(missing)}.")
+    plan, chosen, delta = plan_privacy(**settings), settings["expected_batch_size"], settings["delta"]
+    size = settings["dataset_size"]
+    print(
+        f"{plan.steps} steps at sample rate {plan.sample_rate:.4g} with noise multiplier {plan.noise_multiplier:.4g} "
+        f"spend epsilon {rounded_up(plan.epsilon)} at delta {delta:g}."
+    )
+    if delta * size >= 1:
+        print("Delta is not below one over the dataset's size, so it allows whole items to be revealed.")
+    print("", _ROW.format("batch size", "steps", "noise multiplier", "epsilon", "noise on the mean"), sep="\n")
+    for batch in sorted({min(chosen if k == 1 else max(round(k * chosen), 1), size) for k in _BATCH_FACTORS}):
+        own = batch == min(chosen, size)
+        try:
+            row = _row(batch, plan if own else plan_privacy(**settings | {"expected_batch_size": batch}))
+        except PrivacyError:
+            row = _ROW.format(f"{batch:.10g}", "", "none is enough", "", "")
+        print(row + ("  <- yours" if own else ""), flush=True)
+    print("\nThe last column is the noise's deviation on each value of the mean gradient, in units of max_grad_norm.")
+
+
+def _row(batch: float, plan: PrivacyPlan) -> str:
+    noise = plan.noise_multiplier
+    return _ROW.format(f"{batch:.10g}", plan.steps, f"{noise:.4g}", rounded_up(plan.epsilon), f"{noise / batch:.3g}")
+
+
+def _report(arguments: Sequence[str]) -> None:
+    if not arguments:
+        raise ValueError("report needs the path of a checkpoint or a run folder.")
+    print(PrivacyReport.load(arguments[0], **_numbers(arguments[1:], ("delta",))).markdown(), end="")
+
+
+def _numbers(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
+    settings = {}
+    for argument in arguments:
+        name, _, text = argument.partition("=")
+        if name not in names:
+            raise ValueError(f"{argument!r} is not one of {', '.join(f'{name}=' for name in names)}.")
+        if name in settings:
+            raise ValueError(f"{name} is given twice.")
+        try:
+            settings[name] = float(text)
+        except ValueError:
+            raise ValueError(f"{name} must be a number, got {text!r}.") from None
+    return settings
+
+
+COMMANDS: dict[str, tuple[Callable[[Sequence[str]], None], str]] = {
+    "plan": (_plan, _PLAN_USAGE),
+    "report": (_report, _REPORT_USAGE),
+}

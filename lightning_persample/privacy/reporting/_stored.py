@@ -1,0 +1,124 @@
+"""Making the report from what a run has stored: a checkpoint, or a run folder of the command."""
+
+import errno
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lightning_persample.privacy._clipping import CLIPPERS
+from lightning_persample.privacy._errors import PrivacyError
+from lightning_persample.privacy._settings import check_choice, check_count, check_fraction, check_positive
+from lightning_persample.privacy.accounting._budget import read_plan
+from lightning_persample.privacy.accounting._ledger import Ledger, check_version, reading_ledger
+from lightning_persample.privacy.reporting._checkpoint_file import read_checkpoint
+from lightning_persample.privacy.reporting._history import History
+from lightning_persample.privacy.reporting._paragraph import rounded_up
+from lightning_persample.privacy.reporting._report import PrivacyReport
+from lightning_persample.privacy.reporting._weights import weights_hash
+
+# A job's progress is there only while it is newer than its summary.
+_RECORDS = ("progress.json", "summary.json")
+_RECORD_VERSION = 1
+# Where a checkpoint that is a folder of shards keeps all but its tensors.
+_SHARDED_METADATA = "meta.pt"
+_DEEPEST = 3
+
+
+def load_report(path: str | os.PathLike[str], delta: float | None) -> PrivacyReport:
+    path = Path(path)
+    if not path.exists():
+        raise FileNotFoundError(errno.ENOENT, "No such checkpoint or run folder", str(path))
+    if (path / _SHARDED_METADATA).exists():
+        path /= _SHARDED_METADATA
+    return _of_folder(path, delta) if path.is_dir() else _of_checkpoint(path, delta)
+
+
+def _of_checkpoint(path: Path, delta: float | None) -> PrivacyReport:
+    checkpoint = read_checkpoint(path)
+    report = _of_state(path, _state_in(path, checkpoint), delta)
+    weights = checkpoint.get("state_dict")
+    return replace(report, weights_hash=weights_hash(weights)) if isinstance(weights, Mapping) else report
+
+
+def _state_in(path: Path, checkpoint: Any) -> Any:
+    states = list(_states(checkpoint, _DEEPEST))
+    if len(states) > 1:
+        raise PrivacyError(f"{path} holds {len(states)} privacy ledgers. Save each in a file of its own.")
+    if not states:
+        raise PrivacyError(
+            f"{path} has no privacy ledger, so what its training spent is unknown. It was not trained privately, or "
+            "only its weights were saved, by an older release: use a whole checkpoint of that run."
+        )
+    return states[0]
+
+
+def _states(value: Any, depth: int) -> Iterator[Any]:
+    """A plain loop stores its state under a key of the user's choice, so it is known by its contents."""
+    if isinstance(value, Mapping):
+        if {"ledger", "history"} <= value.keys():
+            yield value
+        elif depth:
+            for item in value.values():
+                yield from _states(item, depth - 1)
+
+
+def _of_state(path: Path, state: Any, delta: float | None) -> PrivacyReport:
+    with reading_ledger(path):
+        check_version(state)
+        if delta is None and state["version"] == 1:
+            raise PrivacyError(
+                f"{path} is in version 1 of the format, which did not store delta. Give the delta that it was trained "
+                "for: PrivacyReport.load(path, delta=1e-5), or lightning-persample report PATH delta=1e-5."
+            )
+        delta = delta or check_fraction("delta", state["delta"])
+        ledger, plan = Ledger.from_state_dict(state["ledger"]), read_plan(state["plan"])
+        history = History.from_state_dict(state["history"])
+        adaptive = state["adaptive"] and check_positive("bound", state["adaptive"]["bound"])
+    report = history.describe(ledger, plan, delta)
+    return replace(report, clipping=report.clipping or "adaptive", max_grad_norm=adaptive) if adaptive else report
+
+
+def _of_folder(folder: Path, delta: float | None) -> PrivacyReport:
+    path = next((folder / name for name in _RECORDS if (folder / name).exists()), None)
+    if path is None:
+        raise PrivacyError(
+            f"{folder} is not a run folder, as it has no summary.json. Give a checkpoint file, or one job of a sweep."
+        )
+    with reading_ledger(path):
+        record = json.loads(path.read_text(encoding="utf-8"))
+        check_version({"version": 1, **record}, _RECORD_VERSION)
+        if record.get("ledger") is None:
+            raise PrivacyError(f"The run in {folder} has no privacy ledger: it was not private, or it never trained.")
+        delta = delta or check_fraction("delta", record["delta"])
+        lost = Ledger() if record.get("discarded") is None else Ledger.from_state_dict(record["discarded"])
+        if record.get("privacy_state") is not None:
+            report = _of_state(path, record["privacy_state"] | {"ledger": record["ledger"]}, delta)
+        else:
+            report = _of_older_record(folder, record, delta)
+    if not lost.steps:
+        return report
+    total = rounded_up(Ledger.composed([lost, report._ledger()]).epsilon(delta))
+    note = f"logs of {lost.steps} steps that were lost when a checkpoint was resumed (with them, epsilon is {total})"
+    return replace(report, not_covered=(note, *report.not_covered))
+
+
+def _of_older_record(folder: Path, record: dict[str, Any], delta: float) -> PrivacyReport:
+    """A folder of the first release has a ledger, and has the rest in its report if the job finished."""
+    ledger, told = Ledger.from_state_dict(record["ledger"]), record.get("report")
+    if told is None:
+        last = folder / "checkpoints" / "last.ckpt"
+        if not last.exists():
+            return History().describe(ledger, None, delta)
+        return _of_state(last, {**_state_in(last, read_checkpoint(last)), "ledger": record["ledger"]}, delta)
+    history = {name: told[name] for name in ("method", "graph_steps", "unverified_steps", "seeded")}
+    history |= {"exact_statistics": told["statistics"] == "exact", "fast_noise": not told["secure_noise"]}
+    return replace(
+        History.from_state_dict(history).describe(ledger, None, delta),
+        dataset_size=told["dataset_size"] and check_count("dataset_size", told["dataset_size"]),
+        max_grad_norm=check_positive("max_grad_norm", told["max_grad_norm"]),
+        clipping=check_choice("clipping", told["clipping"], tuple(CLIPPERS)),
+        statistics=told["statistics"],
+    )
