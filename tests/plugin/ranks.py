@@ -1,6 +1,6 @@
-"""A script that each rank runs: ``python -m tests.plugin.ranks SCENARIO DEVICES NODES ACCELERATOR``.
+"""A script that each rank runs: ``python -m tests.plugin.ranks SCENARIO,... DEVICES NODES ACCELERATOR``.
 
-Starting a process costs seconds, so one run holds many fits. Each rank writes the names of those that passed.
+Starting a process costs seconds, so one run holds many scenarios. Each rank writes the names of those that passed.
 """
 
 import multiprocessing
@@ -9,6 +9,7 @@ import random
 import signal
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -27,6 +28,8 @@ from torchmetrics import MeanMetric
 from lightning_persample import PerSampleStrategy, PrivacyError
 from tests.plugin import parts
 from tests.plugin.parts import Counter, Net, bags, by_hand, loader, noiseless, private, rows, weights
+from tests.plugin.test_manual import Adversarial
+from tests.privacy.test_training import exact, train, training
 
 PLACE = {}
 
@@ -251,6 +254,109 @@ def augmentation():
     assert dp.steps == 1
 
 
+class Files(D.Dataset):
+    """Every part of an item is augmented. The last rank may list two of its files the other way round."""
+
+    def __init__(self, generator, swapped, listed=True):
+        self.generator, names = generator, [f"node-{rank()}/{index}.png" for index in range(12)]
+        if swapped and rank() == world() - 1:
+            names[3], names[7] = names[7], names[3]
+        self.files = names if listed else dict(enumerate(names))
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return rows()[int(Path(self.files[index]).stem)][0] + self.generator.random(), 0
+
+
+def augmented_files():
+    for generator, listed in (random, False), (random.Random(), True):
+        with pytest.raises(PrivacyError, match="differ in their data"):
+            trainer(private()).fit(Net(), loader(Files(generator, True, listed)))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*cannot be compared")
+            trainer(private()).fit(Net(), loader(Files(generator, False, listed)))
+    with pytest.warns(UserWarning, match="Files cannot be compared"):
+        trainer(private()).fit(Net(), loader(Files(random.Random(), True, listed=False)))
+
+
+def steady_steps_send_no_objects():
+    sent = []
+    with mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as gather:
+        note = LambdaCallback(on_train_batch_end=lambda *_: sent.append(gather.call_count))
+        trainer(noiseless(bags(), clipping="adaptive"), note, max_steps=5).fit(Logging(), loader(bags()))
+    assert sent[1] == sent[-1] > 0
+
+
+def unequal_schedules():
+    def change(*_):
+        dp.max_grad_norm += rank()
+
+    with pytest.raises(PrivacyError, match="differ in max_grad_norm"):
+        trainer(dp := private(), LambdaCallback(on_train_batch_end=change), max_steps=3).fit(Net(), loader())
+    assert dp.steps == 1
+
+
+def manual_optimization():
+    """The public loss differs between the ranks, and its gradient is their mean."""
+    model, twin = built(Adversarial, seed=rank()), built(Adversarial)
+    twin.body.requires_grad_(False)
+    nn.utils.vector_to_parameters(by_hand(twin, rows(), 0.5), twin.parameters())
+    twin.requires_grad_()(1.0 + torch.arange(world())[:, None].expand(-1, 4)).square().mean().backward()
+    torch.optim.SGD(twin.body.parameters(), lr=1.0).step()
+    trainer(noiseless(rows()), max_epochs=1).fit(model, loader())
+    torch.testing.assert_close(weights(model), weights(twin))
+
+
+def plain_loop():
+    """Bare, and in the wrapper that would broadcast a buffer at each of the ranks' uneven numbers of calls."""
+    for data in bags(), bags((4,)):
+        for wrap in lambda net: net, nn.parallel.DistributedDataParallel:
+            net = built(seed=rank())
+            net.register_buffer("constant", torch.tensor(float(rank())))
+            model = wrap(net)
+            ours = exact(model, loader(data, batch_size=2))
+            train(ours, model, 2, lambda batch, model=model: F.cross_entropy(model(batch[0]), batch[1]))
+            torch.testing.assert_close(weights(net), by_hand(built(), data, 0.5, steps=2))
+            assert_same_on_all_ranks((weights(net).tolist(), net.constant.item(), ours.state_dict()))
+
+
+def plain_noise():
+    model = built()
+    model.unused = nn.Parameter(torch.zeros(40_000))
+    ours = training(model, loader(rows(60), batch_size=2), noise_multiplier=3.0, statistics="off")
+    train(ours, model, 4)
+    assert len(ours) == 30 // world()
+    assert model.unused.std().item() == pytest.approx(2 * 3.0 * 0.5 / (2 * world()), rel=0.02)
+
+
+def plain_refusals():
+    def failing(batch):
+        if ours.steps == 1 and rank() == 1:
+            raise KeyError("the cause")
+        return model.loss(batch)
+
+    model = built()
+    with pytest.raises((KeyError, RuntimeError), match="the cause"):
+        train(ours := exact(model, loader()), model, 3, failing)
+    with pytest.raises(PrivacyError, match="differ in max_grad_norm"):
+        training(model, max_grad_norm=1.0 + rank())
+    with pytest.raises(PrivacyError, match="all_reduce"):
+        train(training(model), model, 1, lambda batch: dist.all_reduce(batch[0]) or model.loss(batch))
+    with pytest.raises(PrivacyError, match="which parameters are trainable"):
+        next(iter(training(model))).backward(model.loss, parameters=(model.head if rank() else model).parameters())
+
+
+def fabric():
+    fabric, net = L.Fabric(strategy="ddp", **PLACE), built()
+    fabric.launch()
+    model, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), lr=1.0))
+    ours = exact(model, fabric.setup_dataloaders(loader()))
+    train(ours, model, 2, lambda batch: F.cross_entropy(model(batch[0]), batch[1]), optimizer)
+    torch.testing.assert_close(weights(net), by_hand(built(), rows(), 0.5, steps=2))
+
+
 def random_hooks():
     model = built(Resetting)
     trainer(private(), max_epochs=2).fit(model, loader(sampler=D.DistributedSampler(rows(), world(), rank())))
@@ -359,6 +465,10 @@ SCENARIOS = {
         logs,
         refusals,
         augmentation,
+        augmented_files,
+        steady_steps_send_no_objects,
+        unequal_schedules,
+        manual_optimization,
         shared_errors,
         random_hooks,
         unequal_layers,
@@ -366,14 +476,16 @@ SCENARIOS = {
         checkpoint,
     ],
     "updates": [updates, noise, logs],
-    "death": [death],
+    "plain": [plain_loop, plain_noise, plain_refusals, fabric],
     "parent": [parent, shared_memory, failed_children],
 }
 
 if __name__ == "__main__":
-    name, devices, nodes, accelerator = sys.argv[1:]
+    names, devices, nodes, accelerator = sys.argv[1:]
     PLACE.update(devices=int(devices), num_nodes=int(nodes), accelerator=accelerator)
-    for scenario in SCENARIOS[name]:
-        scenario()
+    for name in names.split(","):
+        if globals()[name] in SCENARIOS["plain"] and not dist.is_initialized():
+            dist.init_process_group("gloo")
+        globals()[name]()
         with open(f"passed-{rank()}", "a") as file:
-            print(scenario.__name__, file=file)
+            print(name, file=file)

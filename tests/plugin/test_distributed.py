@@ -16,6 +16,8 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 from tests.plugin.parts import Net, loader, private, rows, trainer
 from tests.plugin.ranks import SCENARIOS
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -43,53 +45,88 @@ def run(*commands, environments=None):
     return [process.returncode for process in processes], "\n".join(outputs)
 
 
-def script(name, devices, nodes=1, accelerator="cpu"):
-    return ["-m", "tests.plugin.ranks", name, str(devices), str(nodes), accelerator]
+def script(names, devices, nodes=1, accelerator="cpu"):
+    return ["-m", "tests.plugin.ranks", ",".join(names), str(devices), str(nodes), accelerator]
 
 
-def assert_passes(name, ranks, *commands, **options):
-    codes, output = run(*commands, **options)
-    assert not any(codes), output[-6000:]
-    for rank in range(ranks):
-        assert Path(f"passed-{rank}").read_text().split() == [scenario.__name__ for scenario in SCENARIOS[name]]
+def torchrun(*options):
+    return [
+        "-m",
+        "torch.distributed.run",
+        "--master-addr=127.0.0.1",
+        f"--master-port={find_free_network_port()}",
+        *options,
+    ]
 
 
-@pytest.mark.parametrize("devices", [2, 3])
-def test_subprocesses_and_then_a_resume_on_one_device(devices):
-    assert_passes("all", devices, script("all", devices))
+def two_torchrun_nodes(names):
+    launcher = torchrun("--nnodes=2")
+    return run(*[[*launcher, f"--node-rank={node}", *script(names, 1, 2)] for node in range(2)])
+
+
+def two_slurm_nodes(names):
+    job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_NNODES": "2", "SLURM_JOB_NAME": "test"}
+    job |= {"SLURM_LOCALID": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}
+    tasks = [job | {"SLURM_PROCID": node, "SLURM_NODEID": node} for node in "01"]
+    return run(*[script(names, 1, 2)] * 2, environments=tasks)
+
+
+# Each is its scenarios, the number of ranks that report, and a way to run some of them.
+LAUNCHES = {
+    "two": ("all", 2, lambda names: run(script(names, 2))),
+    "three": ("all", 3, lambda names: run(script(names, 3))),
+    "children": ("parent", 1, lambda names: run(script(names, 2))),
+    "torchrun": ("plain", 2, lambda names: run([*torchrun("--nproc-per-node=2"), *script(names, 2)])),
+    "nodes": ("updates", 2, two_torchrun_nodes),
+    "slurm": ("updates", 2, two_slurm_nodes),
+    "nccl": ("updates", 2, lambda names: run(script(names, 2, accelerator="cuda"))),
+}
+CASES = [(launch, scenario.__name__) for launch, (group, *_) in LAUNCHES.items() for scenario in SCENARIOS[group]]
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    """By launch and scenario: the folder that it ran in, and the output if it failed."""
+    return {}
+
+
+@pytest.mark.parametrize(("launch", "scenario"), CASES)
+def test_scenario(launch, scenario, outcomes, request):
+    """One run serves this scenario and the selected ones after it. If one fails, the next starts a new run."""
+    if launch == "nccl" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    if (launch, scenario) not in outcomes:
+        selected = [
+            item.callspec.params for item in request.session.items if getattr(item, "function", None) is test_scenario
+        ]
+        later = [case["scenario"] for case in selected if case["launch"] == launch and case["scenario"] != scenario]
+        names = [scenario, *(name for name in later if (launch, name) not in outcomes)]
+        _, ranks, start = LAUNCHES[launch]
+        codes, output = start(names)
+        files = [Path(f"passed-{rank}") for rank in range(ranks)]
+        passed = min(len(file.read_text().split()) if file.exists() else 0 for file in files)
+        outcomes.update({(launch, name): (Path.cwd(), None) for name in names[:passed]})
+        if passed < len(names) or any(codes):
+            outcomes[launch, names[min(passed, len(names) - 1)]] = Path.cwd(), output[-6000:] or f"status {codes}"
+    folder, failure = outcomes[launch, scenario]
+    if failure is not None:
+        pytest.fail(failure, pytrace=False)
+    if scenario == "checkpoint":
+        assert_resumes_on_one_device(folder / "ten.ckpt")
+
+
+def assert_resumes_on_one_device(path):
     resumed, whole = private(expected_batch_size=4), private(expected_batch_size=4)
-    trainer(resumed, max_steps=20).fit(Net(), loader(rows(28)), ckpt_path="ten.ckpt")
+    trainer(resumed, max_steps=20).fit(Net(), loader(rows(28)), ckpt_path=path)
     trainer(whole, max_steps=20).fit(Net(), loader(rows(28)))
     assert resumed.steps == 20 and resumed.epsilon == whole.epsilon
 
 
-def test_spawn_and_fork_bring_the_ledger_to_the_parent():
-    assert_passes("parent", 1, script("parent", 2))
-
-
-def test_two_torchrun_nodes_on_loopback():
-    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
-    torchrun.append(f"--master-port={find_free_network_port()}")
-    assert_passes("updates", 2, *[[*torchrun, f"--node-rank={node}", *script("updates", 1, 2)] for node in range(2)])
-
-
-def test_two_nodes_with_the_variables_that_srun_sets():
-    job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_NNODES": "2", "SLURM_JOB_NAME": "test"}
-    job |= {"SLURM_LOCALID": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}
-    tasks = [job | {"SLURM_PROCID": node, "SLURM_NODEID": node} for node in "01"]
-    assert_passes("updates", 2, *[script("updates", 1, 2)] * 2, environments=tasks)
-
-
 @pytest.mark.parametrize("death", ["error 0", "error 1", "killed 0", "killed 1"])
 def test_the_run_ends_when_a_rank_does(death):
-    (code,), output = run(script("death", 2), environments=[{"DEATH": death}])
+    (code,), output = run(script(["death"], 2), environments=[{"DEATH": death}])
     waited = time.time() - Path("died").stat().st_mtime
     print(f"the run ended {waited:.1f} s after the fault")
     # The process group's time-out is half an hour.
     assert code and waited < 60
     assert "the cause" in output if "error" in death else "by peer" in output or "terminated with code -9" in output
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-def test_nccl():
-    assert_passes("updates", 2, script("updates", 2, accelerator="cuda"))
