@@ -185,7 +185,8 @@ def test_sigterm_ends_a_sweep_with_its_own_status(command, own, step):
 
 @pytest.mark.slow
 def test_sigterm_ends_spawned_ranks_too_and_a_running_command_keeps_its_folder(command, own):
-    arguments = [*own, "hydra.run.dir=run", "~privacy", "trainer.strategy=ddp_spawn", "trainer.max_epochs=-1"]
+    arguments = [*own[:2], "model=mine", "data=mine", "logger=none", "privacy=none"]
+    arguments += ["hydra.run.dir=run", "trainer.strategy=ddp_spawn", "trainer.max_epochs=-1"]
     with subprocess.Popen([sys.executable, "-m", "lightning_persample", *arguments]) as process:
         ranks = []
         try:
