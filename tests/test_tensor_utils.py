@@ -5,7 +5,14 @@ import torch
 import torch.nn.functional as F
 from opacus.utils import tensor_utils as opacus
 
-from lightning_persample.tensor_utils import calc_sample_norms, sum_over_all_but_batch_and_last_n, unfold3d
+from lightning_persample.tensor_utils import (
+    calc_sample_norms,
+    calc_sample_norms_one_layer,
+    filter_dilated_rows,
+    sum_over_all_but_batch_and_last_n,
+    unfold2d,
+    unfold3d,
+)
 
 LAYOUTS = [
     lambda x: x,
@@ -32,6 +39,40 @@ def test_unfold3d_is_conv3d_and_equals_opacus(float64):
         options = {"padding": padding, "stride": stride, "dilation": dilation}
         torch.testing.assert_close(weight.flatten(1) @ blocks, F.conv3d(x, weight, **options).flatten(2))
         assert torch.equal(blocks, opacus.unfold3d(x, kernel_size=kernel, **options))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_unfold2d_is_conv2d_in_any_layout_and_equals_opacus(float64):
+    rng = random.Random(0)
+    for _ in range(100):
+        kernel, dilation, stride, margin = ((rng.randint(1, 3), rng.randint(1, 3)) for _ in range(4))
+        padding = rng.choice([margin, (0, 0), "same", "valid"])
+        options = {"padding": padding, "stride": (1, 1) if padding == "same" else stride, "dilation": dilation}
+        x, weight = torch.randn(3, 2, rng.randint(7, 9), rng.randint(7, 9)), torch.randn(2, 2, *kernel)
+        laid_out = rng.choice([x, x.contiguous(memory_format=torch.channels_last), x.mT.contiguous().mT])
+        blocks = unfold2d(laid_out, kernel_size=kernel, **options)
+        torch.testing.assert_close(weight.flatten(1) @ blocks, F.conv2d(x, weight, **options).flatten(2))
+        for view in x, x[:, 0], x[:, :, None]:
+            ours, theirs = (unfold(view, kernel_size=kernel, **options) for unfold in (unfold2d, opacus.unfold2d))
+            assert torch.equal(ours, theirs)
+    assert unfold2d(torch.zeros(0, 4, 5, 6), 2).shape == (0, 16, 20)
+    with pytest.raises(ValueError, match=r"got shape \(5, 6\)"):
+        unfold2d(torch.zeros(5, 6), 2)
+
+
+@pytest.mark.parametrize(("dilation", "spans", "kernel"), [((2, 1, 3), (5, 2, 4), (3, 2, 2)), ((2, 2), (3, 5), (2, 3))])
+def test_filter_dilated_rows_equals_opacus(dilation, spans, kernel):
+    windows = torch.randn(2, 3, 2, *spans)
+    expected = opacus.filter_dilated_rows(windows, dilation, spans, kernel)
+    assert torch.equal(filter_dilated_rows(windows, dilation, spans, kernel), expected)
+    with pytest.raises(ValueError, match="not kernel_size"):
+        filter_dilated_rows(windows, dilation, spans, spans)
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 4), (1, 2, 5)])
+def test_norms_of_one_layer_equal_opacus(shape):
+    tensor = torch.randn(shape)
+    torch.testing.assert_close(calc_sample_norms_one_layer(param=tensor), opacus.calc_sample_norms_one_layer(tensor))
 
 
 def test_unfold3d_shapes_gradients_and_ownership(float64):
