@@ -44,7 +44,7 @@ class VisionTransformer(L.LightningModule):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="1 epoch, not 30")
+parser.add_argument("--quick", action="store_true", help="8 epochs, not 30")
 parser.add_argument("--no-privacy", action="store_true")
 arguments = parser.parse_args()
 L.seed_everything(0)
@@ -55,7 +55,7 @@ train, test = random_split(data, [0.8, 0.2])
 model = VisionTransformer()
 
 dp = DifferentialPrivacy(target_epsilon=3.0, delta=1e-5, max_grad_norm=1.0)
-trainer = L.Trainer(max_epochs=1 if arguments.quick else 30, callbacks=[] if arguments.no_privacy else [dp], devices=1)
+trainer = L.Trainer(max_epochs=8 if arguments.quick else 30, callbacks=[] if arguments.no_privacy else [dp], devices=1)
 trainer.fit(model, DataLoader(train, batch_size=256, shuffle=True))
 
 samples = [test[i] for i in range(8)]

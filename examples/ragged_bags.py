@@ -39,7 +39,7 @@ def bags_of(images, digits, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="3 steps, not 150")
+    parser.add_argument("--quick", action="store_true", help="40 steps, not 150")
     parser.add_argument("--no-privacy", action="store_true")
     arguments = parser.parse_args()
     L.seed_everything(0)
@@ -50,7 +50,7 @@ def main():
 
     dp = DifferentialPrivacy(target_epsilon=3.0, delta=1e-5, max_grad_norm=1.0)
     trainer = L.Trainer(
-        max_steps=3 if arguments.quick else 150,
+        max_steps=40 if arguments.quick else 150,
         callbacks=[] if arguments.no_privacy else [dp],
         strategy=PerSampleStrategy(),
         accelerator="cpu",

@@ -1,6 +1,11 @@
-"""Each example runs in its quick mode, as a user would run it, and prints its result."""
+"""Each example runs in its quick mode, as a user would run it, and prints a result that a broken one would not.
 
+The noise is secret, so each floor is well below the usual figure, which is in a comment. Guessing a digit gives 0.1.
+"""
+
+import csv
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -11,58 +16,153 @@ from transformers import AutoConfig
 from tests.gradients.test_pretrained import download
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-ACCURACY = r"accuracy:? [01]\.\d+"
-RESULTS = {
-    "class_token": r"differ by (0\.0e\+00|\d\.\de-(0[6-9]|1\d))\n" + ACCURACY,
-    "compare_settings": r"adaptive",
-    "engine_alone": ACCURACY,
-    "federated": ACCURACY,
-    "mislabelled": r"AUROC 0\.9",
-    "quick_start": r"differential privacy.*" + ACCURACY,
-    "ragged_bags": ACCURACY,
-    "user_level": ACCURACY,
-}
-ELSEWHERE = {"audit", "lora_generation", "text_classification"}  # The audit runs in tests/privacy, the others below.
 
 
 def run(name, *arguments):
+    """Returns what the example printed, and what it logged."""
     command = [sys.executable, EXAMPLES / f"{name}.py", *arguments, "--quick"]
-    return subprocess.run(command, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    assert "slower loop" not in done.stderr
+    return done.stdout, done.stderr
 
 
-def assert_prints(result, pattern):
-    assert result.returncode == 0, result.stderr
-    assert re.search(pattern, result.stdout, re.DOTALL), result.stdout
+def run_privately(name, *arguments):
+    printed, logged = run(name, *arguments)
+    assert re.search(r"DifferentialPrivacy: .* for epsilon 3 ", logged), logged
+    return printed
+
+
+def number(pattern, text):
+    """The last number that stands in place of the `#` in `pattern`."""
+    return float(re.findall(pattern.replace("#", r"(\d+(?:\.\d+)?(?:e[-+]\d+)?)"), text)[-1])
 
 
 def test_every_example_is_run():
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == RESULTS.keys() | ELSEWHERE
+    tested = {name.removeprefix("test_") for name in globals()} | {"audit"}  # The audit runs in tests/privacy.
+    assert {path.stem for path in EXAMPLES.glob("*.py")} <= tested
 
 
-@pytest.mark.parametrize("name", RESULTS)
-def test_example(name):
-    assert_prints(run(name), RESULTS[name])
+@pytest.mark.slow
+def test_quick_start():
+    printed = run_privately("quick_start")
+    assert number("accuracy #", printed) > 0.65  # 0.85
+    assert 2.9 < number("epsilon = #", printed) <= 3
 
 
+@pytest.mark.slow
+def test_class_token():
+    printed = run_privately("class_token")
+    assert number("differ by #", printed) < 1e-5
+    assert number("accuracy #", printed) > 0.35  # 0.61
+
+
+@pytest.mark.slow
+def test_compare_settings():
+    rows = [line.split(" | ") for line in run("compare_settings")[0].splitlines() if line.startswith("| `")]
+    accuracy = {(row[0].strip("| `"), float(row[1]), int(row[2])): float(row[5]) for row in rows}
+    noise = {int(row[2]): float(row[4]) for row in rows}
+    assert len(accuracy) == 9 and noise[64] < noise[256] < noise[1024]
+    for mode in "flat", "per_layer", "automatic", "adaptive":
+        assert accuracy[mode, 1, 256] > 0.35  # 0.65 to 0.87
+    assert accuracy["flat", 100, 256] < accuracy["flat", 1, 256]  # 0.1: a bound far above the norms only adds noise
+
+
+@pytest.mark.slow
+def test_engine_alone():
+    printed, _ = run("engine_alone")
+    assert number("accuracy #", printed) > 0.55  # 0.68
+    assert re.search(r"with labels \[(\d), \1\]", printed) and 0.8 < number("cosine #", printed) < 1
+
+
+@pytest.mark.slow
+def test_federated():
+    printed, _ = run("federated")
+    spent = re.findall(r"16 steps, epsilon (\S+)", printed)
+    assert len(spent) == 2 and all(2.9 < float(epsilon) <= 3 for epsilon in spent)
+    assert number("# private", printed) > 0.6 and number("# without privacy", printed) > 0.85  # 0.82 and 0.92
+
+
+@pytest.mark.slow
+def test_mislabelled():
+    assert number("AUROC #", run("mislabelled")[0]) >= 0.9
+
+
+@pytest.mark.slow
+def test_ragged_bags():
+    assert number("accuracy #", run_privately("ragged_bags")) > 0.72  # 0.85, where guessing gives about 0.5
+
+
+@pytest.mark.slow
+def test_user_level():
+    printed = run_privately("user_level")
+    assert "480 people with 1440 records" in printed and number("accuracy #", printed) > 0.5  # 0.75
+
+
+@pytest.mark.slow
 @pytest.mark.hub
 def test_lora_generation():
     download(AutoConfig, "distilbert/distilgpt2")
-    result = run("lora_generation")
-    assert_prints(result, r"Patient,.*perplexity \d")
-    assert "slower loop" not in result.stderr
+    printed = run_privately("lora_generation")
+    assert re.search(r"Patient,\s*\S", printed)
+    assert number("perplexity #", printed) < number("perplexity .*, from #", printed)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_text_classification(tmp_path):
     download(AutoConfig, "sentence-transformers/all-MiniLM-L6-v2")
-    lines = ["sentence\tlabel", "wonderful, a good film\t1", "", "boring and terrible\t0 ", "bad\t0", "so moving\t1"]
-    saved = tmp_path / "as_windows_saves_it.tsv"
-    saved.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
-    result = run("text_classification", saved, saved)
-    assert_prints(result, ACCURACY)
-    assert "slower loop" not in result.stderr
+    words = {1: ["wonderful", "so moving", "great", "lovely"], 0: ["boring", "terrible", "bad", "awful"]}
+    rows = [f"{label}\t{word}, this {kind}" for label in words for word in words[label] for kind in ("film", "movie")]
+    (saved := tmp_path / "reviews.tsv").write_text("\n".join(["label\tsentence", *rows]))
+    assert number("accuracy #", run_privately("text_classification", saved, saved)) >= 0.75
 
-    saved.write_text("fine\t1\ndull,0\n")
-    assert "line 2: expected a text, a tab and one of" in run("text_classification", saved, saved).stderr
-    saved.write_text("sentence\tlabel\n")
-    assert "has no line with a text" in run("text_classification", saved, saved).stderr
+
+@pytest.fixture(scope="module")
+def read_text():
+    read = runpy.run_path(str(EXAMPLES / "text_classification.py"))["read"]
+
+    def write_and_read(content, *options):
+        (path := Path("data.tsv")).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read(path, ("0", "1"), *options)
+
+    return write_and_read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'a "fine" café\t1\ndull\t0',
+        '\ufeffsentence\tlabel\r\na "fine" café\t1\r\n\r\n\t\r\ndull \t0 \r\n',
+        '"text"\t"label"\n"a ""fine"" café"\t"1"\n"dull"\t"0"\n',
+        'id\tLabel\tsource\tText\n0\t1\tweb\ta "fine" café\n1\t0\t\tdull\n',
+        'review\tlabel\t\na "fine" café\t1\t\ndull\t0\n',
+        '1\ta "fine" café\n0\tdull\n',
+    ],
+    ids=["plain", "from windows", "quoted", "more columns", "another name", "label first"],
+)
+def test_the_text_example_reads_a_tsv_as_people_save_it(read_text, content):
+    assert read_text(content) == [('a "fine" café', 1), ("dull", 0)]
+
+
+def test_the_text_example_reads_quotation_marks_either_way(read_text):
+    assert read_text('"two\nlines"\t1\n') == [("two\nlines", 1)]
+    assert read_text('"so it began\t1\n', csv.QUOTE_NONE) == [('"so it began', 1)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("fine\t1\ndull,0\n", "line 2: expected a text, a tab and one of"),
+        ("fine\t1\ndull\t2\n", "line 2: expected"),
+        ("7\t1\tfine\n", "need a header"),
+        ("sentence\tlabel\n", "has no line with a text"),
+        ("", "has no line with a text"),
+        ("title\tbody\tlabel\na\tb\t1\n", "needs one column"),
+        ('"so it began\t1\nand so it ended"\t0\n', "--no-quoting"),
+        ("café\t1".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_the_text_example_names_what_it_cannot_read(read_text, content, message):
+    with pytest.raises(SystemExit, match=message):
+        read_text(content)
