@@ -4,6 +4,8 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from lightning_persample.plugin import _lightning
+from lightning_persample.plugin._schedules import schedule_warnings
 from lightning_persample.privacy._state import PrivacyState
 from lightning_persample.privacy.accounting._budget import Plan
 from lightning_persample.tracking._keys import EPSILON, QUANTILES, NormStatistics
@@ -34,7 +36,10 @@ class Progress:
 
     def after_batch(self) -> None:
         every = self._trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if every and self._trainer.global_step % every == 0:
+        if not self._trainer.lightning_module.automatic_optimization:
+            self._log.row = _lightning.logging_step(self._trainer)
+        steps = self._trainer.global_step if self._log.row is None else self._log.row + 1
+        if every and steps % every == 0:
             self._write(self._state.budget.live_epsilon)
 
     def before_validation(self) -> None:
@@ -79,6 +84,9 @@ def _announce(trainer: Trainer, state: PrivacyState, plan: Plan, steps_left: int
             "alone. Pass expected_batch_size= to DifferentialPrivacy: the loader's batch_size then bounds only how "
             "many samples are run at once."
         )
+    if steps_left is not None and trainer.lightning_module.automatic_optimization:
+        for message in schedule_warnings(trainer, steps_left):
+            rank_zero_warn(message)
     if trainer.gradient_clip_val:
         rank_zero_warn(
             f"gradient_clip_val={trainer.gradient_clip_val} acts on the gradient after the noise is added, and mostly "

@@ -20,6 +20,8 @@ class PrivacyLog:
 
     def __init__(self, trainer: Trainer, settings: Mapping[str, Any]) -> None:
         self._trainer = trainer
+        # Lightning's number for the latest row, under manual optimization, where global_step counts every optimizer.
+        self.row: int | None = None
         self._epsilon = math.inf
         self._known_keys: set[str] = set()
         for logger in writers(trainer, WandbLogger):
@@ -28,7 +30,7 @@ class PrivacyLog:
     @property
     def _step(self) -> int:
         # Lightning numbers a row by the steps taken before it.
-        return max(self._trainer.global_step - 1, 0)
+        return max(self._trainer.global_step - 1, 0) if self.row is None else self.row
 
     def step(
         self,

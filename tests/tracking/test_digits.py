@@ -47,7 +47,7 @@ def clipped_fraction_errors(folder, seed, epochs=10):
     exact, windows = [], []
     watch = LambdaCallback(
         on_train_batch_start=lambda _, module, *__: exact.append(exact_norms(module.net, images, labels) > 2),
-        on_train_batch_end=lambda *_: windows.append(privacy._dpsgd.statistics().steps),
+        on_train_batch_end=lambda *_: windows.append(privacy._state.statistics().steps),
     )
     trainer = quiet_trainer(privacy, watch, max_epochs=epochs, log_every_n_steps=5, logger=HistoryLogger(folder))
     trainer.fit(Classifier(64, 16, 10, lr=0.25), DataLoader(TensorDataset(images, labels), batch_size=64))
