@@ -23,7 +23,8 @@ PUBLIC = {
     ".fmodule": "FModule average cos_sim dot element_wise_func exp from_vector get_module_from_model log normalize "
     "to_vector with_multi_gpus",
     ".recipes": "BagAttention DigitBags Digits DigitsCNN",
-    ".tensor_utils": "calc_sample_norms sum_over_all_but_batch_and_last_n unfold3d",
+    ".tensor_utils": "calc_sample_norms calc_sample_norms_one_layer filter_dilated_rows "
+    "sum_over_all_but_batch_and_last_n unfold2d unfold3d",
     ".tracking": "ClippedFraction GradientNoiseScale MeanNormByItem MeanNormByLayer NormHistogram NormQuantiles "
     "create_workspace",
     ".conf": "",

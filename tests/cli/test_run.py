@@ -141,6 +141,7 @@ def test_a_failed_run_records_what_it_spent_and_resumes_within_its_target(comman
         ("~metric", "metric must name a value"),
         ("~trainer", "trainer is empty"),
         ("resume=a::b", "'::'"),
+        ("privacy.target_epsilon=null privacy.noise_multiplier=1e300", "noise_multiplier"),
         ("resume=nowhere", "nowhere"),
         ("logger.settings.console=of", "console"),
     ],
