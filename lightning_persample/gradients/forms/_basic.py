@@ -50,6 +50,13 @@ class Form(ABC):
         for samples, chunk in self.chunks():
             Dense(chunk).add_to(total, weights[samples])
 
+    def sums(self, weights: Tensor) -> Tensor:
+        """`[K, *shape]`: the weighted sums of `K` runs of `B` gradients each, for weights `[K, B]`."""
+        totals, count = weights.new_zeros(len(weights), *self.shape), weights.shape[1]
+        for run, (total, own) in enumerate(zip(totals, weights, strict=True)):
+            self.select(slice(run * count, (run + 1) * count)).add_to(total, own)
+        return totals
+
     def dot(self, other: Tensor) -> Tensor:
         """`[B]`: each gradient's inner product with one tensor of this shape."""
         return torch.cat(
@@ -121,7 +128,6 @@ class Dense(Form):
             total.add_(Dense(values).sums(weights[None]).view(total.shape))
 
     def sums(self, weights: Tensor) -> Tensor:
-        """`[K, *shape]`: the weighted sums of `K` runs of `B` gradients each, for weights `[K, B]`."""
         values = self.values.reshape(*weights.shape, -1)
         if self.in_halves and weights.dtype == torch.float32:
             high = weights.to(values.dtype)
@@ -225,7 +231,6 @@ class Factored(Form):
             total[0].addmm_(left.flatten(0, 2).T, (right * weights.view(-1, 1, 1, 1)).flatten(0, 2))
 
     def sums(self, weights: Tensor) -> Tensor:
-        """`[K, *shape]`: the weighted sums of `K` runs of `B` gradients each, for weights `[K, B]`."""
         total = weights.new_zeros(weights.shape[0], *self.shape)
         self._add_runs(total.flatten(0, 1), weights)
         return total

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lightning_persample.gradients.forms._basic import Dense, Factored, Form
+from lightning_persample.gradients.forms._basic import Dense, Form
 from lightning_persample.gradients.forms._combined import Combined, ParameterView
 
 
@@ -15,7 +15,7 @@ class Stack:
     The form's elements are in the parameters' own order, though its shape may differ from theirs.
     """
 
-    form: Dense | Factored
+    form: Form
     count: int
     shape: tuple[int, ...]  # Each parameter's.
 

@@ -15,7 +15,7 @@ from lightning_persample.gradients.graph._forward import plain_operations
 from lightning_persample.gradients.graph._grad_samplers import Call
 from lightning_persample.gradients.graph._groups import UseGroups
 from lightning_persample.gradients.graph._layout import Axis, Scattered
-from lightning_persample.gradients.graph._loss_terms import OwnerFinder, own_means, scaled
+from lightning_persample.gradients.graph._loss_terms import OwnerFinder, Pooling, own_means, scaled
 from lightning_persample.gradients.graph._parameter_uses import Slots, by_general_path, by_rules, input_gradients
 from lightning_persample.gradients.graph._saved_values import SavedValues
 from lightning_persample.gradients.graph._to_parameters import ToParameters
@@ -44,12 +44,19 @@ class Outcome:
         return {name: (form.label, "; ".join(self.notes[name])) for name, form in self.forms.items()}
 
 
-def backward(reading: ClassifiedGraph, *, summed: bool, checked: Container[int] = (), shares: bool = False) -> Outcome:
+def backward(
+    reading: ClassifiedGraph,
+    *,
+    summed: bool,
+    checked: Container[int] = (),
+    shares: bool = False,
+    pooled: Pooling | None = None,
+) -> Outcome:
     """Each sample's gradient, for a scalar loss that is the sum or the mean of the samples' own.
 
     With `shares`, the samples' gradients add up to the batch's, whatever its terms are divided by.
     """
-    return _Pass(reading, 1 if summed or reading.loss.ndim else reading.forward.count, checked).run(shares)
+    return _Pass(reading, 1 if summed or reading.loss.ndim else reading.forward.count, checked).run(shares, pooled)
 
 
 class _Pass:
@@ -65,7 +72,7 @@ class _Pass:
         self.claims: list[tuple[Call, set[str]]] = []
         self.later: list[tuple[ParameterUse, Slots, Grads, list[Axis | None]]] = []
 
-    def run(self, shares: bool) -> Outcome:
+    def run(self, shares: bool, pooled: Pooling | None) -> Outcome:
         reading, loss = self.reading, self.reading.loss
         seed = torch.full_like(loss, self.scale)
         traced = reading.scattered
@@ -77,7 +84,7 @@ class _Pass:
             torch.no_grad(),
             without_autocast(loss.device),
             plain_operations(reading.forward.index),
-            scaled([] if shares else own_means(reading)),
+            scaled([] if shares else own_means(reading, pooled)),
         ):
             for factor, scalings in self.tracer.passes() if traced else ():
                 with scaled(scalings):

@@ -1,6 +1,6 @@
 """Hooks where the loss reduces its terms: giving each sample its own mean, and tracing whose rows are whose."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ _DIGITS = 32  # Samples that one tracing pass tells apart, by scales of 2**-16 t
 _NEGLIGIBLE = 1e-25  # A row this small could underflow when scaled.
 
 Scaling = tuple[ParameterUse, Axis, Tensor]
+Pooling = Callable[[Tensor], Tensor]  # From `[B]` to `[B]`. Equal counts must stay as they are.
 
 
 def _regular_terms(reading: ClassifiedGraph) -> Iterator[tuple[ParameterUse, Axis]]:
@@ -27,8 +28,11 @@ def _regular_terms(reading: ClassifiedGraph) -> Iterator[tuple[ParameterUse, Axi
             yield term, axis
 
 
-def own_means(reading: ClassifiedGraph) -> list[Scaling]:
-    """Mean cross-entropy divides by the whole batch's count of targets. These factors make it each sample's own."""
+def own_means(reading: ClassifiedGraph, pooled: Pooling | None = None) -> list[Scaling]:
+    """Mean cross-entropy divides by the whole batch's count of targets. These factors make it each sample's own.
+
+    `pooled` replaces the samples' counts, for samples that are to share one mean.
+    """
     scalings = []
     for term, axis in _regular_terms(reading):
         node = term.node
@@ -40,6 +44,7 @@ def own_means(reading: ClassifiedGraph) -> list[Scaling]:
             dtype = wide_dtype(node._input_metadata[0].dtype)
             weights = counts if class_weights is None else class_weights[target * counts] * counts
             own = axis.split(weights).reshape(axis.count, -1).sum(1, dtype=dtype)
+            own = own if pooled is None else pooled(own)
             # On a CPU it is free to look, and saves a pass over the logits.
             if not own.is_cpu or not bool((own == own[0]).all()):
                 scalings.append((term, axis, torch.where(own == 0, 0, node._saved_total_weight / (axis.count * own))))
