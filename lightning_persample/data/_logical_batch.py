@@ -45,14 +45,14 @@ class LogicalBatch:
 
 
 def placeholder(collate_fn: Callable[[list[Any]], Any], example: Any, *, ones: bool = False) -> Any:
-    """A batch of one with the structure of ``example``, and zeros or ones for all its numbers."""
+    """A batch of one with the structure of ``example``, with zeros or ones in its arrays, and 1 for each scalar."""
 
     def blank(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return torch.ones_like(value) if ones else torch.zeros_like(value)
         if isinstance(value, np.ndarray):
             return np.ones_like(value) if ones else np.zeros_like(value)
-        return type(value)(ones) if type(value) in (bool, int, float) or isinstance(value, np.number) else value
+        return type(value)(1) if type(value) in (bool, int, float) or isinstance(value, np.number) else value
 
     kinds = (torch.Tensor, np.ndarray, np.number, int, float)
     return collate(collate_fn, [apply_to_collection(example, kinds, blank, allow_frozen=True)])

@@ -8,6 +8,7 @@ from lightning_persample.plugin import _lightning
 from lightning_persample.plugin._schedules import schedule_warnings
 from lightning_persample.privacy._state import PrivacyState
 from lightning_persample.privacy.accounting._budget import Plan
+from lightning_persample.privacy.reporting._paragraph import one_line
 from lightning_persample.tracking._keys import EPSILON, QUANTILES, NormStatistics
 from lightning_persample.tracking._privacy_log import PrivacyLog
 
@@ -72,9 +73,13 @@ def _announce(trainer: Trainer, state: PrivacyState, plan: Plan, steps_left: int
     length = "no set number of steps" if steps_left is None else f"{steps_left} steps"
     after = f" after {state.budget.steps} earlier ones" if state.budget.steps else ""
     target = "" if settings.target_epsilon is None else f" for epsilon {settings.target_epsilon:g}"
+    units = f"groups of rows, each one {one_line(state.history.unit)}" if settings.grouped else "items"
+    rate, weights = "sample rate", ""
+    if plan.largest_rate is not None:
+        rate, weights = "a largest sample rate of", ", by weights that are taken as public"
     rank_zero_info(
-        f"DifferentialPrivacy: {length}{after}, at sample rate {plan.sample_rate:.4g} "
-        f"({plan.expected_batch_size:g} of {plan.dataset_size} items); noise multiplier {plan.noise_multiplier:.4g}"
+        f"DifferentialPrivacy: {length}{after}, at {rate} {plan.sample_rate:.4g} ({plan.expected_batch_size:g} of "
+        f"{plan.dataset_size} {units}{weights}); noise multiplier {plan.noise_multiplier:.4g}"
         f"{target} at delta {settings.delta:g}; {settings.clipping} clipping to {state.clipper.bound:g}; "
         f"{state.history.method} method."
     )

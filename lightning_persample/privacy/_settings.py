@@ -67,6 +67,9 @@ class PrivacySettings:
     total_steps: int | None = None
     statistics: str = "private"
     secure_noise: bool = False
+    grouped: bool = False
+    """Whether `group_by` was given. The ids are no setting, as settings are logged."""
+    unit: str | None = None
     seed: int | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -86,6 +89,7 @@ class PrivacySettings:
             "noise_multiplier": check_non_negative,
             "expected_batch_size": check_positive,
             "total_steps": check_count,
+            "unit": _check_name,
             "seed": _check_seed,
         }
         for name, check in optional.items():
@@ -113,6 +117,12 @@ class PrivacySettings:
         values = asdict(self)
         values["seeded"] = values.pop("seed") is not None
         return values
+
+
+def _check_name(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError(f'{name} must be a word for the report, such as "patient", found {type(value).__name__}.')
+    return str(value)
 
 
 def _check_seed(name: str, value: Any) -> int:

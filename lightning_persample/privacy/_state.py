@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_persample.privacy._clipping import CLIPPERS
+from lightning_persample.privacy._errors import PrivacyError
 from lightning_persample.privacy._histogram import NormCounter, NormStatistics, Window
 from lightning_persample.privacy._mechanism import Mechanism
 from lightning_persample.privacy._settings import PrivacySettings, check_noise_fits, check_non_negative, check_positive
@@ -30,6 +31,7 @@ class PrivacyState:
         if continues is not None:
             earlier = _report_of(continues, settings.delta)
             self.budget.ledger, self.history = earlier._ledger(), History.from_report(earlier)
+        self._give_unit(self.history, self.budget.steps)
         self.continued_steps = self.budget.steps
         self.clipper = CLIPPERS[settings.clipping](settings.max_grad_norm)
         self.in_a_fit = False
@@ -82,11 +84,25 @@ class PrivacyState:
             if state["adaptive"] is not None and clipper.adapts:
                 clipper = replace(clipper, bound=check_positive("bound", state["adaptive"]["bound"]))
                 noisy = Window.from_state_dict(state["adaptive"])
+        self._give_unit(history, budget.steps)
         if not self.budget.spent_more_than(budget):
             self.budget.ledger, self.budget.plan, self.history = budget.ledger, budget.plan, history
         self.clipper, self._noisy = clipper, noisy
         if noisy.center != self._exact.center:
             self._exact = Window(noisy.center, private=False)
+
+    def _give_unit(self, history: History, steps: int) -> None:
+        """One ledger is about one unit: what bounds a row does not bound a group, nor the other way round."""
+        grouped = self.settings.grouped
+        if steps and history.grouped != grouped:
+            earlier, now = ("without", "has") if grouped else ("with", "has no")
+            raise PrivacyError(
+                f"The {steps} earlier steps were taken {earlier} group_by, but this run {now} group_by, so no one "
+                "epsilon covers both. Keep group_by as it was. If the earlier data has no person in common with this, "
+                "load the weights alone."
+            )
+        default = "group" if grouped else "item"
+        history.unit, history.grouped = self.settings.unit or (history.unit if steps else default), grouped
 
 
 def _report_of(earlier: Earlier, delta: float) -> PrivacyReport:

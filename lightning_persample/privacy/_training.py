@@ -337,7 +337,10 @@ class PrivateTraining(Accounted):
         wanted = sampler, None if steps_left is None else budget.steps + steps_left
         if budget.plan is None or self._planned != (wanted, budget.plan):
             size, expected = sampler.dataset_size, sampler.expected_size
-            plan = budget.replan(dataset_size=size, expected_batch_size=expected, steps_left=steps_left)
+            rate = None if sampler.relative is None else sampler.rate
+            plan = budget.replan(
+                dataset_size=size, expected_batch_size=expected, steps_left=steps_left, largest_rate=rate
+            )
             self._planned, self._noise = (
                 (wanted, plan),
                 IndependentNoise(plan.noise_multiplier, budget.settings.secure_noise),

@@ -1,11 +1,13 @@
+from unittest import mock
+
 import lightning as L
 import numpy as np
 import pytest
 import torch
 from scipy import stats
 
-from lightning_persample.privacy._random import Randomness
-from lightning_persample.privacy._sampling import poisson_draw
+from lightning_persample.privacy._random import Randomness, Stream
+from lightning_persample.privacy._sampling import PoissonSampler, poisson_draw
 from tests.privacy.training import fit, private
 
 CHANCE = 1e-6  # of each assertion failing when the code is right
@@ -72,3 +74,26 @@ def test_a_draw_needs_no_pass_over_the_dataset():
 
 def test_a_rank_that_owns_nothing_draws_nothing():
     assert poisson_draw(Randomness(None, 2), 0, dataset_size=2, sample_rate=0.5, world_size=3) == []
+
+
+def test_each_item_is_drawn_at_its_own_rate_on_its_own_rank():
+    weights = np.array([0, 1, 1, 2, 3, 5, 8, 13, 21, 34, 0.1, 1e-300, 400]) / 400
+    sampler, rates = PoissonSampler.of(13, 6, weights), np.minimum(1, 6 * weights / weights.sum())
+    assert sampler.rate == 1 and sampler.expected_size == pytest.approx(rates.sum())
+    drawn = np.zeros((3000, 13), dtype=int)
+    for rank in range(2):
+        for step, row in enumerate(drawn):
+            draw = sampler.draw(Randomness(None, rank), step, 2)
+            assert draw == sorted(set(draw)) and all(index % 2 == rank for index in draw)
+            row[draw] += 1
+    low, high = stats.binom(3000, rates).interval(1 - CHANCE / 13)
+    assert (low <= drawn.sum(0)).all() and (drawn.sum(0) <= high).all()
+    assert stats.binomtest((drawn[:, 8] & drawn[:, 9]).sum(), 3000, rates[8] * rates[9]).pvalue > CHANCE
+
+
+def test_one_heavy_item_does_not_make_a_draw_pass_over_the_dataset():
+    weights = np.full(200_000, 1e-4)
+    weights[7] = 1
+    with mock.patch.object(Stream, "integers", autospec=True, side_effect=Stream.integers) as integers:
+        assert 7 in PoissonSampler.of(len(weights), 42, weights).draw(Randomness(None, 0), 0, 1)
+    assert sum(call.args[1] for call in integers.call_args_list) < 1000

@@ -11,6 +11,7 @@ from lightning_persample.privacy._settings import (
     check_count,
     check_fraction,
     check_non_negative,
+    check_number,
     check_positive,
 )
 from lightning_persample.privacy.accounting._accountant import FINE, MOST_NOISE
@@ -30,10 +31,12 @@ class Plan:
     expected_batch_size: float
     noise_multiplier: float
     last_step: int | None
+    largest_rate: float | None = None
+    """Where the items' rates differ, the one that is accounted."""
 
     @property
     def sample_rate(self) -> float:
-        return sample_rate(self.expected_batch_size, self.dataset_size)
+        return self.largest_rate or sample_rate(self.expected_batch_size, self.dataset_size)
 
     def entry(self, steps: int = 1) -> Entry:
         """What the ledger holds of `steps` steps under this plan."""
@@ -43,11 +46,13 @@ class Plan:
 def read_plan(stored: Any) -> Plan | None:
     if stored is None:
         return None
+    rate = stored.get("largest_rate")
     return Plan(
         check_count("dataset_size", stored["dataset_size"]),
         check_positive("expected_batch_size", stored["expected_batch_size"]),
         check_non_negative("noise_multiplier", stored["noise_multiplier"]),
         None if stored["last_step"] is None else check_count("last_step", stored["last_step"], least=0),
+        None if rate is None else check_number("largest_rate", rate, lambda x: 0 < x <= 1, "above 0 and at most 1"),
     )
 
 
@@ -104,18 +109,25 @@ class Budget:
         self._shown = max(self._shown, ahead)
         return self._shown
 
-    def replan(self, *, dataset_size: int, expected_batch_size: float, steps_left: int | None) -> Plan:
+    def replan(
+        self,
+        *,
+        dataset_size: int,
+        expected_batch_size: float,
+        steps_left: int | None,
+        largest_rate: float | None = None,
+    ) -> Plan:
         """Fix the rate and the noise for a fit with `steps_left` steps to run, or `None` for no set length."""
         dataset_size = check_count("The dataset's size", dataset_size)
         size = float(min(expected_batch_size, dataset_size))
         total = self.settings.total_steps
         last_step = total or (None if steps_left is None else self.steps + int(steps_left))
-        noise = self._noise
+        noise, draft = self._noise, Plan(dataset_size, size, math.inf, last_step, largest_rate)
         if noise is None and steps_left == 0:
-            return self.plan or Plan(dataset_size, size, math.inf, self.steps)
+            return self.plan or replace(draft, last_step=self.steps)
         if noise is None:
-            noise = self._noise_for_target(dataset_size, size, last_step, steps_left)
-        self.plan = Plan(dataset_size, size, noise, last_step)
+            noise = self._noise_for_target(draft, steps_left)
+        self.plan = replace(draft, noise_multiplier=noise)
         return self.plan
 
     def next_step(self) -> Plan:
@@ -130,8 +142,8 @@ class Budget:
         rest = plan.entry((plan.last_step or 0) - self.steps)
         return self.ledger.bound(self.settings.delta, then=rest, points=points).epsilon
 
-    def _noise_for_target(self, dataset_size: int, size: float, last_step: int | None, steps_left: int | None) -> float:
-        target, before = self.settings.target_epsilon or 0.0, self.plan
+    def _noise_for_target(self, draft: Plan, steps_left: int | None) -> float:
+        target, before, last_step = self.settings.target_epsilon or 0.0, self.plan, draft.last_step
         if last_step is None:
             raise PrivacyError(
                 f"target_epsilon={target:g} needs a set length of training. Give the Trainer max_epochs or max_steps, "
@@ -147,12 +159,12 @@ class Budget:
             )
 
         def spent(noise: float, points: int = FINE) -> float:
-            return self._final_epsilon(Plan(dataset_size, size, noise, last_step), points)
+            return self._final_epsilon(replace(draft, noise_multiplier=noise), points)
 
         # Keeping the noise when nothing has changed is what lets a resumed run equal an unbroken one.
         if (
             before is not None
-            and before == Plan(dataset_size, size, before.noise_multiplier, last_step)
+            and before == replace(draft, noise_multiplier=before.noise_multiplier)
             and target * _NEARLY_ALL <= spent(before.noise_multiplier) <= target
         ):
             return before.noise_multiplier

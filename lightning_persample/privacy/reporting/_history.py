@@ -30,6 +30,8 @@ class History:
     fast_noise: bool = False
     statistics: str | None = None
     unit: str = "item"
+    grouped: bool = False
+    weighted: bool = False
     isolation: str | None = None
     compared: list[str] = field(default_factory=list)
     clipping: list[Clipping] = field(default_factory=list)
@@ -43,9 +45,9 @@ class History:
     _checks_seen: int = field(default=0, repr=False)
     _steps_since_check: int = field(default=0, repr=False)
 
-    def begin(self, *, method: str, unit: str = "item") -> None:
-        """A fit starts, with a new count of passed checks. `unit` is what the report calls that which is protected."""
-        self.method, self.unit, self._checks_seen = method, unit, 0
+    def begin(self, *, method: str) -> None:
+        """A fit starts, with a new count of passed checks."""
+        self.method, self._checks_seen = method, 0
         self.versions = sorted({*self.versions, *_versions()})
 
     def note_checks(self, checks_passed: int, mismatched: bool) -> None:
@@ -64,6 +66,7 @@ class History:
         self.method = "graph" if on_graph else "loop"
         self.graph_steps += on_graph
         self._steps_since_check += on_graph
+        self.weighted |= _is_weighted(budget.plan)
         self.seeded |= settings.seed is not None
         self.exact_statistics |= settings.statistics == "exact"
         self.fast_noise |= on_accelerator and not settings.secure_noise
@@ -101,6 +104,8 @@ class History:
             return history
         history.statistics = check_choice("statistics", state["statistics"], (None, *STATISTICS_MODES))
         history.unit = _text("unit", state["unit"])
+        for name in "grouped", "weighted":
+            setattr(history, name, check_choice(name, state[name], (False, True)))
         history.isolation = check_choice("isolation", state["isolation"], (None, *ISOLATIONS))
         history.compared = [check_choice("compared", name, COMPARISONS) for name in state["compared"]]
         history.clipping = [_read_clipping(*change) for change in state["clipping"]]
@@ -127,6 +132,8 @@ class History:
             fast_noise=not report.secure_noise,
             statistics=report.statistics,
             unit=report.unit,
+            grouped=report.grouped,
+            weighted=report.weighted,
             isolation=report.isolation,
             compared=list(report.compared),
             clipping=changes,
@@ -170,6 +177,8 @@ class History:
             entries=_triples(ledger),
             accountant=spent.source,
             unit=self.unit,
+            grouped=self.grouped,
+            weighted=self.weighted or _is_weighted(plan),
             isolation=self.isolation,
             compared=tuple(self.compared),
             phases=phases(entries, self.clipping),
@@ -180,6 +189,10 @@ class History:
             versions=tuple(self.versions),
             weights_hash=self.weights_hash,
         )
+
+
+def _is_weighted(plan: Plan | None) -> bool:
+    return plan is not None and plan.largest_rate is not None
 
 
 def _triples(ledger: Ledger) -> tuple[tuple[float, float, int], ...]:

@@ -8,7 +8,14 @@ from datetime import date
 from typing import TYPE_CHECKING
 
 from lightning_persample.privacy._clipping import CLIPPERS
-from lightning_persample.privacy.reporting._paragraph import caveats, isolation, one_line, raw_releases, rounded_up
+from lightning_persample.privacy.reporting._paragraph import (
+    caveats,
+    isolation,
+    one_line,
+    raw_releases,
+    rounded_up,
+    sampling,
+)
 from lightning_persample.privacy.reporting._phases import Phase
 
 if TYPE_CHECKING:
@@ -80,7 +87,7 @@ def _training(report: "PrivacyReport", unit: str) -> list[str]:
         together = phases[first : first + stride]
         rows.append(_row(done, together))
         done += sum(phase.steps for phase in together)
-    notes = []
+    notes = sampling(report)
     if stride > 1:
         notes.append(f"There were {len(phases):,} phases, so a row gives the range over several.")
     if any(phase.clipping is None for phase in phases):
@@ -121,6 +128,12 @@ def _assumptions(report: "PrivacyReport", unit: str) -> list[str]:
         f"Each person to be protected is exactly one {unit} in the training data, with no copies and no further "
         "records elsewhere in it.",
         "The size of the training data may be made public.",
+        *(
+            [f"All rows of one {unit} have the same id, and the number of rows may be public."]
+            if report.grouped
+            else []
+        ),
+        *(["The sampling weights, and the class counts behind them, may be made public."] if report.weighted else []),
         "The starting weights, the preprocessing (such as scaling or a vocabulary) and all settings and schedules "
         "were fixed without looking at this data, or their cost is counted elsewhere.",
         "The training code, the machines that ran it and the people with access to them are trusted.",

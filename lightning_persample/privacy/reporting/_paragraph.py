@@ -49,12 +49,25 @@ def _mechanism(report: "PrivacyReport") -> list[str]:
     size = "" if report.dataset_size is None else f" of {report.dataset_size} {units}"
     sentences = [
         f"DP-SGD ran on Poisson samples{size}: {schedule}.",
+        *sampling(report),
         f"Each sample's gradient was {_clipping(report)}, and Gaussian noise was added to the sum.",
         f"Epsilon comes from the {report.accountant}.",
     ]
     if report.statistics == "private" or (report.clipping is not None and CLIPPERS[report.clipping].adapts):
         sentences.append("It also covers the noisy histogram of gradient norms.")
     return sentences
+
+
+def sampling(report: "PrivacyReport") -> list[str]:
+    """What groups and weights change, and what they make public."""
+    applying = {
+        "Each unit is a group of rows, which was drawn whole and clipped as one sample. The numbers of groups and of "
+        "rows are taken as public, and the number of rows reveals how many a person has, to someone who knows the "
+        "rest.": report.grouped,
+        "A weighted sampler drew the units at different rates, and the rate that is given and accounted is the largest "
+        "rate. The weights are taken as public, and so are the class counts behind them.": report.weighted,
+    }
+    return [sentence for sentence, applies in applying.items() if applies]
 
 
 def _clipping(report: "PrivacyReport") -> str:

@@ -33,6 +33,8 @@ class PrivacyReport:
         phases: The entries, cut wherever the clipping changed, each with its `clipping` and `max_grad_norm`.
         noise_multiplier, sample_rate, dataset_size, max_grad_norm, clipping, method: The latest, or `None` if unknown.
         accountant: Which of dp-accounting's bounds `epsilon` is.
+        unit, grouped: What is protected, and whether that is a group of rows. `dataset_size` then counts groups.
+        weighted: Whether a `WeightedRandomSampler` gave the units different rates. Each rate here is the largest.
         isolation: How samples are known not to affect each other's gradients, as the weakest that any step had:
             `"loop"` by construction, `"traced"` from the data flow, or `"checked"` by comparing values.
         compared: Those of `"size"`, `"padding"` and `"state"` whose effect was ruled out by comparing values alone.
@@ -62,6 +64,8 @@ class PrivacyReport:
     accountant: str
     not_covered: tuple[str, ...] = NOT_COVERED
     unit: str = "item"
+    grouped: bool = False
+    weighted: bool = False
     isolation: str | None = None
     compared: tuple[str, ...] = ()
     phases: tuple[Phase, ...] = ()
