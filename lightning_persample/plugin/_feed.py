@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
+from lightning_persample._twins import from_other_package, on_twin, twin_for, twins
 from lightning_persample.data._loader import OpenLoader, why_closed
 from lightning_persample.data._logical_batch import LogicalBatch, placeholder
 from lightning_persample.plugin import _patches
@@ -40,6 +41,11 @@ class Feed(CombinedLoader):
         self._opened: list[Any] = []
         self._fetched: deque[tuple[LogicalBatch | None, int]] = deque()
         self._ahead = 0
+
+    @classmethod
+    def of(cls, trainer: Trainer, *arguments: Any) -> "Feed":
+        """A feed that ``trainer`` takes for a ``CombinedLoader`` of its own package."""
+        return (on_twin(cls, CombinedLoader) if from_other_package(trainer) else cls)(*arguments)
 
     @property
     def current(self) -> LogicalBatch | None:
@@ -80,7 +86,7 @@ class Feed(CombinedLoader):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A Trainer keeps its loaders after a run, and must stay as picklable as they are.
-        return CombinedLoader, (self.iterables, self._kind)
+        return twin_for(self, CombinedLoader), (self.iterables, self._kind)
 
     def reset(self) -> None:
         super().reset()
@@ -113,10 +119,10 @@ class Intake:
         self.feed = None
         if takes_iterator(self._trainer, self._hook):
             self._closed = f"{self._hook} takes dataloader_iter"
-        elif (training or isinstance(loaders, CombinedLoader)) and (reason := why_closed(loaders)):
+        elif (training or isinstance(loaders, twins(CombinedLoader))) and (reason := why_closed(loaders)):
             self._closed = reason
         else:
-            self.feed = Feed(loaders, "max_size_cycle" if training else "sequential", self._open)
+            self.feed = Feed.of(self._trainer, loaders, "max_size_cycle" if training else "sequential", self._open)
         return loaders if self.feed is None else self.feed
 
     def _open(self, given: Any, prepared: Any) -> Any:

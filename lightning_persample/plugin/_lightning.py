@@ -14,6 +14,8 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
 from torchmetrics import Metric
 
+from lightning_persample._twins import twin_for, twins
+
 FabricLoader = _FabricDataLoader
 FABRIC_BACKWARD_CHECK = _FabricModule, "_register_backward_hook"
 """The method by which a Fabric module makes any backward pass but ``fabric.backward`` raise."""
@@ -24,13 +26,9 @@ def inside_fabric_loader(loader: _FabricDataLoader) -> Any:
 
 
 def require_lightning_trainer(trainer: object) -> None:
-    """Refuse the ``pytorch_lightning`` Trainer, whose classes are copies that fail every type test here."""
-    if not isinstance(trainer, Trainer):
-        raise TypeError(
-            "lightning_persample needs lightning.pytorch.Trainer, not pytorch_lightning's. "
-            "Replace `import pytorch_lightning as pl` with `import lightning.pytorch as pl`, "
-            "for the Trainer, the module and the callbacks alike."
-        )
+    """Refuse the Trainer of an old ``pytorch_lightning``, whose classes would fail every type test here."""
+    if not isinstance(trainer, twins(Trainer)):
+        raise TypeError("lightning_persample needs the Trainer of lightning or pytorch-lightning 2.4 or later.")
 
 
 def in_configure_callbacks() -> bool:
@@ -92,7 +90,8 @@ def max_epochs_was_set(trainer: Trainer) -> bool:
 
     Only identity tells that constant from a 1000 of the user's own.
     """
-    return not any(trainer.max_epochs is value for value in _parse_loop_limits.__code__.co_consts if value == 1000)
+    constants = twin_for(trainer, _parse_loop_limits).__code__.co_consts
+    return not any(trainer.max_epochs is value for value in constants if value == 1000)
 
 
 def to_device(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:
@@ -121,8 +120,9 @@ def checkpoint_connector(trainer: Trainer) -> Any:
 
 def launching_trainer() -> Trainer | None:
     """The Trainer that is waiting for its spawned or forked ranks, which calls no hook in this process."""
-    launch = inspect.unwrap(_MultiProcessingLauncher.launch).__code__
-    return next((frame.f_locals["trainer"] for frame, _ in traceback.walk_stack(None) if frame.f_code is launch), None)
+    launches = [inspect.unwrap(kind.launch).__code__ for kind in twins(_MultiProcessingLauncher)]
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code in launches)
+    return next((frame.f_locals["trainer"] for frame in frames), None)
 
 
 def drop_loader_states(checkpoint: dict[str, Any]) -> None:
@@ -154,14 +154,18 @@ def forget_computed(metric: Metric) -> None:
 
 def start_method(strategy: Strategy) -> str | None:
     """How this process was started, if a parent waits for its results; else None."""
-    return strategy.launcher._start_method if isinstance(strategy.launcher, _MultiProcessingLauncher) else None
+    return launcher._start_method if (launcher := _launcher(strategy, _MultiProcessingLauncher)) else None
 
 
 def child_processes(strategy: Strategy) -> list[Popen]:
     """The ranks that this process started by running its script again."""
-    return strategy.launcher.procs if isinstance(strategy.launcher, _SubprocessScriptLauncher) else []
+    return launcher.procs if (launcher := _launcher(strategy, _SubprocessScriptLauncher)) else []
 
 
 def worker_processes(strategy: Strategy) -> list[BaseProcess]:
     """The ranks that this process spawned or forked."""
-    return list(strategy.launcher.procs) if isinstance(strategy.launcher, _MultiProcessingLauncher) else []
+    return list(launcher.procs) if (launcher := _launcher(strategy, _MultiProcessingLauncher)) else []
+
+
+def _launcher(strategy: Strategy, kind: type) -> Any:
+    return strategy.launcher if isinstance(strategy.launcher, twins(kind)) else None

@@ -16,6 +16,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_persample._patch import patch_attributes
+from lightning_persample._twins import twins
 from lightning_persample.distributed._wrappers import BYPASSES, unwrapped_loader
 from lightning_persample.model._index import ModelIndex
 from lightning_persample.plugin import _lightning
@@ -168,7 +169,8 @@ def as_one_rank(trainer: Trainer) -> Patch:
 
 def without_ddp_wrapper(trainer: Trainer, instead: Callable[[], None]) -> Patch:
     strategy = trainer.strategy
-    return patch_attributes(strategy, configure_ddp=instead) if isinstance(strategy, DDPStrategy) else nullcontext()
+    wraps = isinstance(strategy, twins(DDPStrategy))
+    return patch_attributes(strategy, configure_ddp=instead) if wraps else nullcontext()
 
 
 def add_to_worker_results(strategy: Strategy, key: str, collect: Callable[[], Any]) -> None:
@@ -211,7 +213,7 @@ def keep_batch_norm_statistics(trainer: Trainer) -> Iterator[None]:
     """Weight averaging would zero BatchNorm's statistics, and spend one more epoch on taking them from the data."""
     with ExitStack() as stack:
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, StochasticWeightAveraging):
+            if isinstance(callback, twins(StochasticWeightAveraging)):
                 stack.enter_context(patch_attributes(callback, pl_module_contains_batch_norm=_has_none))
         yield
 

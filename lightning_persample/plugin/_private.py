@@ -11,6 +11,7 @@ from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.trainer.states import TrainerStatus
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_persample._twins import twins
 from lightning_persample.gradients._runner import check_method
 from lightning_persample.plugin import _lightning, _patches, _ranks
 from lightning_persample.plugin._evaluation import ragged_evaluation
@@ -109,7 +110,7 @@ class DifferentialPrivacy(Accounted, Returning):
             secure_noise=secure_noise,
             seed=seed,
         )
-        self._state = self._dpsgd = PrivacyState(settings, continues)
+        self._state = PrivacyState(settings, continues)
         self._marks: list[str] = []
         self._explanation = NOT_EXPLAINED
         self._fit: PrivateFit | None = None
@@ -160,7 +161,7 @@ class DifferentialPrivacy(Accounted, Returning):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._require_fit(trainer).begin_training()
-        saves_config = any(isinstance(callback, SaveConfigCallback) for callback in vars(trainer)["callbacks"])
+        saves_config = any(isinstance(callback, twins(SaveConfigCallback)) for callback in vars(trainer)["callbacks"])
         if saves_config and self._state.settings.seed is not None:
             rank_zero_warn(_SEED_IN_CONFIG)
 

@@ -6,10 +6,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
+from lightning_persample._twins import twin_for
 from lightning_persample.data._dataset_indices import read_indices
 from lightning_persample.data._logical_batch import LogicalBatch, placeholder
 from lightning_persample.data._samples import copied
@@ -124,7 +125,7 @@ class PrivateFit:
         self.training._load(given, batching, more_problems)
         loader, self._last_step = self.training._loader, None
         draws = loader if self._automatic else UntilUsed(loader, lambda: self.training.steps)
-        self._feed = Feed(LoaderView(given, len(loader)), "max_size_cycle", lambda *_: draws, self._shown)
+        self._feed = Feed.of(trainer, LoaderView(given, len(loader)), "max_size_cycle", lambda *_: draws, self._shown)
         return self._feed
 
     def _positions(self) -> range:
@@ -140,7 +141,8 @@ class PrivateFit:
     @contextmanager
     def _state_held(self) -> Iterator[None]:
         """Undo what a transfer hook writes to the model outside the step's guard. The first check refuses it."""
-        held = HeldState(self._module) if is_overridden("on_after_batch_transfer", self._module) else None
+        hooked = is_overridden("on_after_batch_transfer", self._module, twin_for(self._module, LightningModule))
+        held = HeldState(self._module) if hooked else None
         try:
             yield
         finally:

@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, GradientAccumulationScheduler, LearningRateFinder
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 
+from lightning_persample._twins import twins
 from lightning_persample.plugin._feed import takes_iterator
 from lightning_persample.privacy._safeguards import ModelParameters
 from lightning_persample.privacy.isolation._state_guard import state_problems
@@ -33,14 +34,14 @@ def fatal_problems(trainer: Trainer) -> list[str]:
     """What must be refused in ``setup``, as it would do harm before the first batch."""
     problems = []
     strategy = trainer.strategy
-    replicated = isinstance(strategy, (SingleDeviceStrategy, DDPStrategy)) and strategy.root_device.type != "xla"
-    if not replicated or isinstance(strategy, DeepSpeedStrategy):
+    replicated = isinstance(strategy, twins(SingleDeviceStrategy, DDPStrategy)) and strategy.root_device.type != "xla"
+    if not replicated or isinstance(strategy, twins(DeepSpeedStrategy)):
         problems.append(
             f"{type(strategy).__name__} shards the model or reduces gradients by itself, before they can be clipped. "
             "Use strategy=PerSampleStrategy()."
         )
     for other in _callbacks(trainer):
-        if isinstance(other, (LearningRateFinder, BatchSizeFinder)):
+        if isinstance(other, twins(LearningRateFinder, BatchSizeFinder)):
             problems.append(
                 f"{type(other).__name__} trains on the data and then rolls the ledger back, so its steps would go "
                 "unaccounted. Tune on public data, with a Trainer that has no DifferentialPrivacy."
@@ -73,7 +74,7 @@ def optimization_problems(trainer: Trainer) -> list[str]:
     problems = [
         f"{type(callback).__name__} {CHANGING_ACCUMULATION}"
         for callback in _callbacks(trainer)
-        if isinstance(callback, GradientAccumulationScheduler)
+        if isinstance(callback, twins(GradientAccumulationScheduler))
     ]
     if trainer.precision == "16-true":
         problems.append(

@@ -8,17 +8,24 @@ import secrets
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from lightning.pytorch import Callback, Trainer
 
+from lightning_persample._twins import twins
 from lightning_persample.plugin import _lightning, _patches, _ranks
 
 _living: "WeakValueDictionary[int, Returning]" = WeakValueDictionary()
 
 
-class Returning(Callback):
+if TYPE_CHECKING:
+    _Callback = Callback
+else:  # Each package's Trainer tells a single callback from a list by its own class.
+    _Callback = type("_Callback", twins(Callback), {})
+
+
+class Returning(_Callback):
     """A callback whose copy in a child process can send something to the original."""
 
     _copied_from: int | None = None

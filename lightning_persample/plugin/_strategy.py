@@ -1,15 +1,15 @@
 """The PerSampleStrategy."""
 
-import sys
 from contextlib import ExitStack
-from functools import partial
+from importlib import import_module
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
+from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_persample.plugin import _lightning, _patches, _ranks
+from lightning_persample._twins import from_other_package, on_twin, twin_for, twins
+from lightning_persample.plugin import _patches, _ranks
 from lightning_persample.plugin._evaluation import ragged_evaluation
 from lightning_persample.plugin._mean_fit import MeanFit
 from lightning_persample.privacy._settings import check_choice, check_count
@@ -45,9 +45,21 @@ class PerSampleStrategy(DDPStrategy):
         self._fit: MeanFit | None = None
         self._attached: ExitStack | None = None
 
-    def __repr__(self) -> str:
-        # The pytorch_lightning Trainer rejects this class before any hook runs, and shows only this text.
-        return f"<PerSampleStrategy(micro_batch_size={self.micro_batch_size}), for `import lightning.pytorch as pl`>"
+    @property
+    def accelerator(self) -> Any:
+        return super().accelerator
+
+    @accelerator.setter
+    def accelerator(self, accelerator: Any) -> None:
+        # The first thing that a Trainer hands its strategy, and so the first sign of which package it is from.
+        if from_other_package(accelerator) and not from_other_package(self):
+            self.__class__ = on_twin(type(self), DDPStrategy)
+        self._accelerator = accelerator
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        reduced = super().__reduce_ex__(2)
+        # A class from `on_twin` is made at run time, so pickle cannot find it by name.
+        return (_new_on_twin, type(self).__bases__[:1], *reduced[2:]) if from_other_package(self) else reduced
 
     @property
     def _trainer(self) -> Trainer:
@@ -81,7 +93,7 @@ class PerSampleStrategy(DDPStrategy):
 
     def setup(self, trainer: Trainer) -> None:
         if self._alone:
-            Strategy.setup(self, trainer)
+            twin_for(self, Strategy).setup(self, trainer)
         else:
             super().setup(trainer)
 
@@ -116,13 +128,16 @@ _LAUNCH_ARGUMENTS = (
     *("accelerator", "parallel_devices", "checkpoint_io", "precision_plugin"),
 )
 
-StrategyRegistry.register(
-    PerSampleStrategy.strategy_name,
-    PerSampleStrategy,
-    description="Ragged batches and per-sample clipping, on one device or many",
-    override=True,
-)
-if "pytorch_lightning" in sys.modules:
-    sys.modules["pytorch_lightning"].strategies.StrategyRegistry.register(
-        PerSampleStrategy.strategy_name, partial(_lightning.require_lightning_trainer, None), override=True
+
+def _new_on_twin(kind: type) -> Any:
+    return object.__new__(on_twin(kind, DDPStrategy))
+
+
+for _base in twins(DDPStrategy):
+    _base.register(PerSampleStrategy)  # A Trainer tests a strategy's type before it hands it an accelerator.
+    import_module(_base.__module__.rpartition(".")[0]).StrategyRegistry.register(
+        PerSampleStrategy.strategy_name,
+        PerSampleStrategy,
+        description="Ragged batches and per-sample clipping, on one device or many",
+        override=True,
     )

@@ -9,27 +9,28 @@ import numpy as np
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
+from lightning_persample._twins import twins
 from lightning_persample.tracking._history import HistoryLogger
 from lightning_persample.tracking._keys import Histogram
 
 
-def writers(trainer: Trainer, kind: type[Logger] = object) -> list[Any]:  # type: ignore[assignment]
+def writers(trainer: Trainer, kind: type[Logger]) -> list[Any]:
     """The trainer's loggers of one kind on rank zero, and none on the other ranks."""
-    return [logger for logger in trainer.loggers if isinstance(logger, kind) and trainer.is_global_zero]
+    return [logger for logger in trainer.loggers if isinstance(logger, twins(kind)) and trainer.is_global_zero]
 
 
 def log_row(trainer: Trainer, row: Mapping[str, float | Histogram], step: int) -> None:
     """Scalars go to every logger; histograms to W&B, TensorBoard and the history."""
     histograms = {key: value for key, value in row.items() if isinstance(value, Histogram)}
     scalars = {key: value for key, value in row.items() if key not in histograms}
-    for logger in writers(trainer):
-        if isinstance(logger, WandbLogger):
+    for logger in trainer.loggers if trainer.is_global_zero else []:
+        if isinstance(logger, twins(WandbLogger)):
             shown = {key: _for_wandb(histogram) for key, histogram in histograms.items()}
         else:
             shown = histograms if isinstance(logger, HistoryLogger) else {}
         values: dict[str, Any] = {**scalars, **shown}
         logger.log_metrics(values, step=step)
-        if isinstance(logger, TensorBoardLogger):
+        if isinstance(logger, twins(TensorBoardLogger)):
             for key, histogram in histograms.items():
                 logger.experiment.add_histogram_raw(key, **_for_tensorboard(histogram), global_step=step)
         logger.save()

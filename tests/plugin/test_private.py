@@ -344,15 +344,3 @@ def test_loader_hooks_run_on_the_users_generators():
 def test_a_wrong_argument_is_named(arguments, named):
     with pytest.raises(ValueError, match=named):
         DifferentialPrivacy(**{"delta": 1e-5, "max_grad_norm": 1.0, **arguments})
-
-
-def test_the_other_import_name_is_told_what_to_import():
-    import pytorch_lightning as pl
-
-    class Old(pl.LightningModule):
-        training_step, configure_optimizers = Net.training_step, Net.configure_optimizers
-
-    with pytest.raises(TypeError, match=r"import lightning\.pytorch as pl"):
-        pl.Trainer(callbacks=[private()], max_steps=1, logger=False).fit(Old(), loader())
-    with pytest.raises((TypeError, ValueError), match=r"lightning\.pytorch"):
-        pl.Trainer(strategy=PerSampleStrategy())
