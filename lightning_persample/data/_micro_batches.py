@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from torch import nn
 from torch.utils.data import default_collate
 
 from lightning_persample.data._samples import copied, rebuilt, shapes, size
-from lightning_persample.model._snapshot import untouched
+from lightning_persample.model._generators import GeneratorStates
 
 Collate = Callable[[list[Any]], Any]
 
@@ -32,6 +31,10 @@ class MicroBatch:
     positions: list[int]
     samples: list[Any]
     batch: Any = NOT_COLLATED
+
+    def select(self, rows: Sequence[int]) -> "MicroBatch":
+        """Some of these samples, still to be collated."""
+        return MicroBatch([self.positions[row] for row in rows], [self.samples[row] for row in rows])
 
 
 def stacks(collate_fn: Collate | None) -> bool:
@@ -62,7 +65,7 @@ def needs_equal_shapes(collate_fn: Collate | None, samples: Sequence[Any]) -> bo
     if other is None:
         return False
     try:
-        with untouched(nn.Module()):
+        with GeneratorStates().put_back():
             collate(collate_fn, [copied(samples[0]), copied(other)])
     except RuntimeError:
         return True

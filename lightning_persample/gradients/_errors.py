@@ -1,12 +1,20 @@
 """What the engine raises."""
 
+from typing import Any
+
 
 class SamplesMixError(RuntimeError):
     """The samples of a batch affect each other, so the batch does not hold their own gradients."""
 
 
+class MethodError(RuntimeError):
+    """The method that was asked for cannot give these gradients."""
+
+
 class Unsupported(Exception):
     """The graph method cannot give these gradients. It never reaches the user, who gets its two sentences."""
+
+    compared = False  # Whether the graph method's numbers were seen to differ from the loop's.
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(cause)
@@ -17,9 +25,28 @@ class Unsupported(Exception):
 class Mismatch(Unsupported):
     """The graph method ran, and its numbers differ from the loop's."""
 
+    compared = True
+
 
 class Mixing(Unsupported):
     """The samples affect each other."""
+
+
+class SeesPadding(Unsupported):
+    """Padding changes a sample's gradient, so only samples of equal length can share a batch."""
+
+
+class FunctionOfSums(Unsupported):
+    """The loss is not linear in its sums over the batch. `sums` are those that can be taken sample by sample."""
+
+    def __init__(self, where: str, sums: dict[Any, Any]) -> None:
+        super().__init__(
+            f"the loss is a function of sums over the batch ({where}), as when it divides by the batch's count of "
+            "tokens, and they cannot be taken sample by sample",
+            "Compute one loss for each sample, and return their mean.",
+        )
+        self.where = where
+        self.sums = sums
 
 
 class Unheld(Unsupported):

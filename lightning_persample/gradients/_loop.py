@@ -1,6 +1,8 @@
 """The loop method: a sample's gradient by its definition."""
 
 import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,9 +12,12 @@ from lightning_persample.data._micro_batches import NOT_COLLATED, collate
 from lightning_persample.data._samples import copied
 from lightning_persample.gradients._objective import Objective, dry_run
 from lightning_persample.gradients.graph._classify import MEAN_LOSSES
+from lightning_persample.gradients.graph._forward import uncompiled
 from lightning_persample.gradients.graph._walk import kind, leaf_of, walk
 from lightning_persample.model._index import ModelIndex
 from lightning_persample.model._snapshot import untouched
+
+_ROUNDING = 1e-4
 
 
 def gradient_of(loss: Tensor | None, parameters: dict[str, torch.nn.Parameter]) -> dict[str, Tensor]:
@@ -21,34 +26,46 @@ def gradient_of(loss: Tensor | None, parameters: dict[str, torch.nn.Parameter]) 
         return {}
     found: list[Tensor | None]
     graph, seed = walk(loss), torch.ones_like(loss)
-    if not any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in graph):
-        found = list(torch.autograd.grad(loss, list(parameters.values()), seed, allow_unused=True))
-    else:
-        # A custom Function may run a backward pass of its own, as reentrant checkpointing does, and the
-        # parameters inside it are then reached only through `.grad`.
-        leaves = {*parameters.values(), *(leaf for leaf in map(leaf_of, graph) if leaf is not None)}
-        before = {leaf: leaf.grad for leaf in leaves}
-        try:
-            for leaf in leaves:
+    with ExitStack() as stack:
+        for node in graph if loss.is_cpu else ():
+            if "Norm" in type(node).__name__:
+                stack.enter_context(node.register_prehook(_with_plain_strides))
+        if not any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in graph):
+            found = list(torch.autograd.grad(loss, list(parameters.values()), seed, allow_unused=True))
+        else:
+            # A custom Function may run a backward pass of its own, as reentrant checkpointing does, and the
+            # parameters inside it are then reached only through `.grad`.
+            for leaf in {*parameters.values(), *(leaf for leaf in map(leaf_of, graph) if leaf is not None)}:
+                stack.callback(setattr, leaf, "grad", leaf.grad)
                 leaf.grad = None
             loss.backward(seed)
             found = [parameter.grad for parameter in parameters.values()]
-        finally:
-            for leaf, grad in before.items():
-                leaf.grad = grad
     return {name: grad.to_dense() for name, grad in zip(parameters, found, strict=True) if grad is not None}
 
 
-def loss_alone(objective: Objective, sample: Any, batch: Any = NOT_COLLATED) -> Tensor | None:
-    """The loss of one sample. If only a batch of one fails, the error says why one was run."""
+def _with_plain_strides(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    """With a batch of one, strides can fit two memory formats, and the CPU's norm kernels then read the wrong one."""
+    return tuple(
+        grad if grad is None or grad.ndim < 3 or len(grad) > 1 else grad.clone(memory_format=torch.contiguous_format)
+        for grad in grads
+    )
+
+
+def loss_alone(
+    objective: Objective, sample: Any, batch: Any = NOT_COLLATED, *, watched: Objective | None = None
+) -> Tensor | None:
+    """The loss of one sample, by way of `watched` if that is given.
+
+    If only a batch of one fails, the error says why one was run.
+    """
     try:
         batch = collate(objective.collate_fn, [sample]) if batch is NOT_COLLATED else batch
-        with torch.enable_grad():
-            return objective.evaluate(batch, 1)
+        with torch.enable_grad(), uncompiled():
+            return (watched or objective).evaluate(batch, 1)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        if not _runs_on_two(objective, sample):
+        if type(error).__module__.startswith("lightning_persample") or not _runs_on_two(objective, sample):
             raise
         norms = ModelIndex.of(objective.model).batch_norms
         fix = (
@@ -65,11 +82,29 @@ def loss_alone(objective: Objective, sample: Any, batch: Any = NOT_COLLATED) -> 
 
 def _runs_on_two(objective: Objective, sample: Any) -> bool:
     try:
-        with dry_run(), untouched(objective.model), torch.enable_grad():
-            objective.evaluate(collate(objective.collate_fn, [copied(sample), copied(sample)]), 2)
+        _dry_gradient_norm(objective, [sample, sample], differentiate=False)
     except Exception:
         return False
     return True
+
+
+def _dry_gradient_norm(objective: Objective, samples: Sequence[Any], *, differentiate: bool = True) -> float:
+    with dry_run(), untouched(objective.model), torch.enable_grad(), uncompiled():
+        loss = objective.evaluate(collate(objective.collate_fn, list(map(copied, samples))), len(samples))
+        gradients = gradient_of(loss if differentiate else None, objective.trainable())
+        return float(sum(gradient.float().norm().cpu() for gradient in gradients.values()))
+
+
+def learns_only_from_batches(objective: Objective, samples: Sequence[Any]) -> bool:
+    """Whether these samples have a gradient together and none alone, as under a Cox or InfoNCE loss."""
+    try:
+        first = _dry_gradient_norm(objective, samples[:1])
+        if first > _ROUNDING or len(samples) < 2:
+            return False
+        together = _ROUNDING * _dry_gradient_norm(objective, samples)
+        return first < together and all(_dry_gradient_norm(objective, [each]) < together for each in samples[1:])
+    except (RuntimeError, ValueError, IndexError):  # Code for the loop need not run on a batch.
+        return False
 
 
 def warn_of_class_weights(loss: Tensor | None) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_persample.model._index import ModelIndex
+
 _DRY_RUN = ContextVar("dry_run", default=False)
 
 
@@ -40,7 +42,7 @@ class Objective:
 
     def trainable(self) -> dict[str, nn.Parameter]:
         """The parameters that require a gradient now, by name."""
-        found = {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+        found = ModelIndex.of(self.model).trainable
         if not found:
             raise ValueError(
                 f"{type(self.model).__name__} has no trainable parameter. Call requires_grad_() on those to train."

@@ -1,13 +1,14 @@
 """A model's parameters and buffers at one moment, kept so that writes to them can be seen and undone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from lightning_persample import _torch
+from lightning_persample.model._index import ModelIndex
 
 Place = tuple[nn.Module, str]
 Changes = dict[Place, Tensor | None]
@@ -15,34 +16,45 @@ Changes = dict[Place, Tensor | None]
 _WORTH_MOVING = 1 << 18  # bytes
 
 
-class _Held:
+class HeldTensor:
     """One tensor and a copy of it.
 
     Version counters miss writes through `.data`, and a real copy of every weight at every step would double the model.
     So the copy is copy-on-write: it takes no memory, and for as long as it is shared nothing has been written.
+    Torch cannot resize memory that is shared in this way, so `share` is only for tensors that keep their size.
     """
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, *, share: bool) -> None:
         self.tensor = tensor
         self.requires_grad = tensor.requires_grad
         self.memory = tensor.detach()
         self.plain = _is_plain(self.memory)
-        self.lazy = self.plain and _owns_memory(tensor)
-        self.copy = torch._lazy_clone(self.memory) if self.lazy else self.memory.clone()
+        self.shared = share and self.plain and _can_share(tensor)
+        self.copy = _torch.copy_on_write(self.memory) if self.shared else self.memory.clone()
 
     def untouched(self, now: Tensor | None) -> bool:
-        in_place = self.lazy and now is self.tensor and now.is_set_to(self.memory)
-        return in_place and torch._C._is_cow_tensor(now)  # type: ignore[attr-defined]
+        """True if nothing can have been written. It never waits for the device."""
+        return self.shared and now is self.tensor and _torch.shares_until_written(now) and now.is_set_to(self.memory)
+
+    def moved(self) -> bool:
+        return self.plain and self.tensor.numel() + self.memory.numel() > 0 and not self.tensor.is_set_to(self.memory)
 
     def put_back(self) -> None:
+        # Through `.data`, so that a live graph which saved this tensor stays valid.
         if not same(self.memory, self.copy):
-            self.memory.copy_(self.copy)
-        if self.plain:
+            with torch.inference_mode(self.memory.is_inference()):
+                (self.memory.data if self.plain else self.memory).copy_(self.copy)
+        if self.moved():
             self.tensor.data = self.memory
 
 
 def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_quantized
+
+
+def _can_share(tensor: Tensor) -> bool:
+    # Kernels for other devices, such as Apple's, write through shared memory without ending the sharing.
+    return (tensor.is_cpu or tensor.is_cuda) and _owns_memory(tensor)
 
 
 def _owns_memory(tensor: Tensor) -> bool:
@@ -56,17 +68,17 @@ def take_ownership(model: nn.Module) -> None:
 
     They would otherwise be copied and compared at every step. Tensors that shared a storage still do.
     """
-    moves: dict[int, torch.UntypedStorage] = {}
+    moves: dict[int | None, torch.UntypedStorage] = {}
     for tensor in filter(_is_plain, [*model.parameters(), *model.buffers()]):
-        storage = tensor.untyped_storage()
+        storage, key = tensor.untyped_storage(), _torch.storage_id(tensor)
         if not _owns_memory(tensor) and storage.nbytes() >= _WORTH_MOVING:
-            if storage._cdata not in moves:
-                moves[storage._cdata] = storage.clone()
+            if key not in moves:
+                moves[key] = storage.clone()
             view = tensor.storage_offset(), tensor.shape, tensor.stride()
-            tensor.data = tensor.new_empty(0).set_(moves[storage._cdata], *view)
+            tensor.data = tensor.new_empty(0).set_(moves[key], *view)
 
 
-class WriteWatch(TorchDispatchMode):
+class WriteWatch(_torch.DispatchMode):
     """Notes whether an operation writes to held memory, even the values that it had, as a slack clamp does."""
 
     def __init__(self, held: "HeldState") -> None:
@@ -76,16 +88,25 @@ class WriteWatch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func._schema.is_mutable:
-            for position, argument in enumerate(func._schema.arguments):
-                if argument.alias_info is not None and argument.alias_info.is_write:
-                    given = tree_leaves(args[position] if position < len(args) else kwargs.get(argument.name))
-                    self.written |= any(_is_plain(t) and t.untyped_storage()._cdata in self._storages for t in given)
+        written = _torch.written_tensors(func, args, kwargs)
+        self.written |= any(_torch.storage_id(tensor) in self._storages for tensor in written)
         return func(*args, **kwargs)
 
 
 def same(left: Tensor | None, right: Tensor | None) -> bool:
     """Whether the values are equal, counting NaN as equal to itself."""
+    return _all_same([(left, right)])[0]
+
+
+def _all_same(pairs: Sequence[tuple[Tensor | None, Tensor | None]]) -> list[bool]:
+    """`same` for each pair, with one wait for the device."""
+    found = [_compared(*pair) for pair in pairs]
+    pending = [each for each in found if isinstance(each, Tensor)]
+    read = iter(torch.stack([each.to(pending[0].device) for each in pending]).tolist() if pending else ())
+    return [next(read) if isinstance(each, Tensor) else each for each in found]
+
+
+def _compared(left: Tensor | None, right: Tensor | None) -> Tensor | bool:
     if left is None or right is None:
         return left is right
     if (left.shape, left.dtype, left.device, left.layout) != (right.shape, right.dtype, right.device, right.layout):
@@ -93,18 +114,23 @@ def same(left: Tensor | None, right: Tensor | None) -> bool:
     if left.layout != torch.strided:
         left, right = left.to_sparse().coalesce(), right.to_sparse().coalesce()
         return same(left.indices(), right.indices()) and same(left.values(), right.values())
-    return torch.equal(left, right) or bool(((left == right) | (left.isnan() & right.isnan())).all())
+    if left.is_meta or (left.is_cpu and torch.equal(left, right)):
+        return True
+    return not left.is_quantized and ((left == right) | (left.isnan() & right.isnan())).all()
 
 
 class HeldState:
     """Modules in `stateful` get their plain attributes back too, as those may describe a buffer: a cache's length."""
 
-    def __init__(self, model: nn.Module, stateful: Iterable[nn.Module] = ()) -> None:
+    def __init__(self, model: nn.Module, stateful: Iterable[nn.Module] = (), *, share_buffers: bool = False) -> None:
         self._attributes = {module: dict(vars(module)) for module in stateful}
-        tables = ((module, table) for module in model.modules() for table in (module._parameters, module._buffers))
-        self._tables: list[tuple[nn.Module, dict, dict]] = [(module, table, dict(table)) for module, table in tables]
+        self._tables: list[tuple[nn.Module, Any, dict[str, Tensor | None]]] = [
+            (module, table, dict(table.items()))
+            for module in ModelIndex.of(model).modules.values()
+            for table in (_torch.parameters_of(module), _torch.buffers_of(module))
+        ]
         self._held = {
-            (module, name): _Held(tensor)
+            (module, name): HeldTensor(tensor, share=share_buffers or isinstance(tensor, nn.Parameter))
             for module, _, entries in self._tables
             for name, tensor in entries.items()
             if tensor is not None and not is_lazy(tensor)
@@ -112,42 +138,54 @@ class HeldState:
 
     def moved(self) -> bool:
         """Whether any tensor was replaced or given other memory, even with the values that it had."""
-        return any(
-            getattr(module, name, None) is not held.tensor or (held.plain and not held.tensor.is_set_to(held.memory))
-            for (module, name), held in self._held.items()
-        )
+        return any(getattr(*place, None) is not held.tensor or held.moved() for place, held in self._held.items())
 
-    def storages(self) -> set[int]:
-        return {held.memory.untyped_storage()._cdata for held in self._held.values() if held.plain}
+    def storages(self) -> set[int | None]:
+        return {_torch.storage_id(held.memory) for held in self._held.values() if held.plain}
 
     def undo(self) -> tuple[Changes, list[Place]]:
         """Put everything back. Returns the values that had changed, and the places that were frozen or thawed."""
         changes: Changes = {}
         toggled: list[Place] = []
-        moved = []
+        suspects: list[tuple[Place, HeldTensor, Tensor | None]] = []
         for module, table, entries in self._tables:
+            if not (entries or len(table)):
+                continue
+            replaced = len(table) != len(entries)
             for name, now in table.items():
+                replaced |= name not in entries or now is not entries[name]
                 held = self._held.get((module, name))
                 if held is None:
                     if now is not entries.get(name):
-                        changes[module, name] = None if now is None else now.detach().clone()
+                        changes[module, name] = _copied(now)
                     continue
                 if held.tensor.requires_grad != held.requires_grad and isinstance(held.tensor, nn.Parameter):
                     toggled.append((module, name))
                     held.tensor.requires_grad_(held.requires_grad)
                 if not held.untouched(now):
-                    if not same(now, held.copy):
-                        changes[module, name] = None if now is None else now.detach().clone()
-                        moved.append(held)
-                    elif now is not held.tensor:
-                        moved.append(held)
-            if table or entries:
-                changes.update({(module, name): None for name in entries.keys() - table.keys()})
-                table.clear()
-                table.update(entries)
+                    suspects.append(((module, name), held, now))
+            if replaced:
+                changes.update({(module, name): None for name in entries if name not in table})
+                _refill(table, entries)
+        unchanged = _all_same([(now, held.copy) for _, held, now in suspects])
+        changes.update(
+            {place: _copied(now) for (place, _, now), kept in zip(suspects, unchanged, strict=True) if not kept}
+        )
         for module in self._attributes.keys() & {module for module, _ in changes}:
             vars(module).update(self._attributes[module])
         # Only now, because two places can share one tensor.
-        for held in moved:
-            held.put_back()
+        for (_, held, now), kept in zip(suspects, unchanged, strict=True):
+            if not kept or now is not held.tensor:
+                held.put_back()
         return changes, toggled
+
+
+def _copied(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.detach().clone()
+
+
+def _refill(table: Any, entries: dict[str, Tensor | None]) -> None:
+    if isinstance(table, dict):  # A TorchScript module's names are fixed.
+        table.clear()
+    for name, tensor in entries.items():
+        table[name] = tensor

@@ -1,6 +1,7 @@
 """The check: the graph method against the loop, on real samples."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ from lightning_persample.data._micro_batches import collate
 from lightning_persample.data._samples import copied, differing_leaves, extents, has_uneven_masks, variant
 from lightning_persample.gradients._errors import Mismatch, Unheld, Unplanned, Unsupported
 from lightning_persample.gradients._objective import Objective
-from lightning_persample.gradients.check._comparison import VISIBLE, Run, first_mismatch
+from lightning_persample.gradients.check._comparison import VISIBLE, Run, first_mismatch, roughly_agrees
 from lightning_persample.gradients.check._diagnosis import explained
 from lightning_persample.gradients.check._fixed_randomness import EXTREME_LEVELS, OTHER_LEVELS, USUAL_LEVEL
 from lightning_persample.gradients.check._sandbox import Sandbox, sandbox
@@ -25,7 +26,7 @@ _MOST_PROBES = 6
 
 
 def traits_of(samples: Sequence[Any], batch: Any, *, stacked: bool) -> BatchTraits:
-    """The ways in which a micro-batch's samples differ. A check vouches only for those that it saw."""
+    """The ways in which a micro-batch's samples differ. A check covers only those that it saw."""
     uneven = {"masks": has_uneven_masks(batch), "sizes": not stacked and len(set(map(extents, samples))) > 1}
     return frozenset({way for way, found in uneven.items() if found} | differing_leaves(samples))
 
@@ -57,22 +58,37 @@ class Coverage:
 
 
 class Checker:
-    """Builds up a plan, and the evidence that it is right."""
+    """Builds up a plan, and compares what it gives with the loop."""
 
-    def __init__(self, by_parameter: bool, shares: bool) -> None:
+    def __init__(self, by_parameter: bool, shares: bool, max_count: int | None) -> None:
         self.plan = GraphPlan()
         self.coverage = Coverage()
         self.passed = 0
         self._by_parameter = by_parameter
         self._shares = shares
+        self._max_count = max_count
+
+    def forget_coverage(self) -> None:
+        """Passes are about to be made in another way, of which the checks so far say nothing."""
+        self.coverage = Coverage()
+
+    def check_at_size(self, objective: Objective, samples: Sequence[Any]) -> None:
+        """Run a whole micro-batch as training does, and compare its first, middle and last rows with the loop."""
+        rows = list(dict.fromkeys((len(samples) - 1, 0, len(samples) // 2)))
+        if not self.plan.keys:
+            return
+        with suppress(Unplanned, Unsupported), sandbox(objective, USUAL_LEVEL, None) as native:
+            run = self._run(native, samples, bool(self.coverage.summed))
+            if run is None or not run.finite or roughly_agrees(native, run, samples, rows):
+                return
+        self._check_at(objective, samples, USUAL_LEVEL)
 
     def check(
         self,
         objective: Objective,
         few: Sequence[Any],
-        *,
-        everyone: Sequence[Any] = (),
-        until: Callable[[], bool] = lambda: True,
+        everyone: Sequence[Any],
+        until: Callable[[], bool],
     ) -> None:
         """Check on a few samples, and go on to other random draws and to `everyone` until what is sought is seen.
 
@@ -89,7 +105,10 @@ class Checker:
                 break
 
     def _check_at(self, objective: Objective, samples: Sequence[Any], level: float) -> bool:
-        """Says whether coins were tossed. Rounding can flip a ReLU or a tie, so a mismatch is confirmed first."""
+        """Returns True if the step made a random draw that could change its control flow.
+
+        Rounding can flip a ReLU or a tie, so a mismatch is confirmed before it is raised.
+        """
         try:
             return self._compare(objective, samples, level, torch.float32)
         except Unsupported as first:
@@ -106,7 +125,7 @@ class Checker:
             except Unsupported:
                 continue
         failure = explained(objective, samples, level, failure)
-        # Some of NumPy's samplers reject an extreme level over and over. Such a pass vouches for nothing.
+        # Some of NumPy's samplers reject an extreme level over and over. Such a pass covers nothing.
         if level == USUAL_LEVEL or not isinstance(failure, Unheld):
             raise failure
         return True
@@ -116,7 +135,7 @@ class Checker:
             with sandbox(objective, level, dtype) as wide:
                 run = self._agreeing_run(wide, samples)
             if run is None:
-                return wide.still.coins
+                return wide.randomness.branching
             samples = [samples[position] for position in run.part.positions]
             with sandbox(objective, level, None) as native:
                 if wide.was_widened:
@@ -131,7 +150,7 @@ class Checker:
                 "Make the step give the same result when it is run again, on any few samples.",
             ) from error
         self._record(run, traits)
-        return wide.still.coins
+        return wide.randomness.branching
 
     def _record(self, run: Run, traits: BatchTraits) -> None:
         coverage, live = self.coverage, run.outcome.live
@@ -202,7 +221,11 @@ class Checker:
                 return None
             a, b = pairs.pop()
             traced = self.plan.traced
-            learn(self.plan, sandbox.forward([a, b]), sandbox.forward([a, b, b]))
+            self._probe(sandbox, a, b)
             if self.plan.traced and not traced:  # Each sample may take other routes.
                 for one, other in *pairs, (a, b):
-                    learn(self.plan, sandbox.forward([one, other]), sandbox.forward([one, other, other]))
+                    self._probe(sandbox, one, other)
+
+    def _probe(self, sandbox: Sandbox, a: Any, b: Any) -> None:
+        first = [] if self._max_count == 2 else [a]
+        learn(self.plan, sandbox.forward([*first, b]), sandbox.forward([*first, b, b]))

@@ -10,13 +10,14 @@ from torch import Tensor
 from lightning_persample.gradients._errors import Mismatch
 from lightning_persample.gradients.check._sandbox import Sandbox
 from lightning_persample.gradients.forms._micro_batch import LoopGradient, MicroBatchGradients
-from lightning_persample.gradients.forms._precision import squared_norms
+from lightning_persample.gradients.forms._precision import full_precision, squared_norms, wide
 from lightning_persample.gradients.graph._backward import Outcome
 from lightning_persample.gradients.graph._classify import ClassifiedGraph
 
 TOLERANCE = 1e-4  # Relative to each parameter's gradient.
 _ROUNDING = 2e-6  # Relative to the sample's whole gradient: some parameters' gradients are zero but for rounding.
 VISIBLE = 10 * _ROUNDING  # A gradient below this share of the whole could be wrong and still pass.
+_IN_FULL_PRECISION, _IN_HALF_PRECISION = 2e-3, 0.1  # Relative to the sample's whole gradient, with no widening.
 
 
 @dataclass
@@ -53,17 +54,7 @@ def first_mismatch(
         expected = LoopGradient(0, parameters, gradients).squared_norms[0].sqrt()
         if not bool(expected.isfinite().all()):
             continue
-        errors = []
-        for name, parameter in parameters.items():
-            residual = gradients.pop(name, None)
-            if name in part.forms:
-                residual = torch.zeros_like(parameter) if residual is None else residual
-                residual = residual.clone(memory_format=torch.contiguous_format)
-                form = part.forms[name].select(rows)
-                with torch.no_grad():
-                    form.add_to(residual, residual.new_full((len(form),), -weight))
-            errors.append(expected.new_zeros(()) if residual is None else squared_norms(residual[None])[0].sqrt())
-        error = torch.stack(errors)
+        error = torch.stack([_residual(run, name, gradients, rows, weight) for name in parameters])
         excess = error / (TOLERANCE * expected + _ROUNDING * expected.norm()).clamp_(min=torch.finfo(error.dtype).tiny)
         if not shares:
             off = (part.squared_norms[rows][0].sum().sqrt() - expected.norm()).abs()
@@ -75,3 +66,32 @@ def first_mismatch(
             remedy = "Correct or remove that grad sampler." if "grad sampler" in how else "Please report this model."
             return int(wrong.sum()), Mismatch(f"the gradient of '{name}' differs from the loop's ({how})", remedy)
     return None
+
+
+def roughly_agrees(sandbox: Sandbox, run: Run, samples: Sequence[Any], rows: Sequence[int]) -> bool:
+    """Whether these rows' gradients are the loop's, as far as the precision of training can tell."""
+    parameters = run.reading.forward.parameters
+    tolerance = _IN_HALF_PRECISION if sandbox.ran_in_half_precision else _IN_FULL_PRECISION
+    for row in rows:
+        gradients = sandbox.gradient([samples[row]])
+        size = LoopGradient(0, parameters, gradients).squared_norms.sum()
+        error = (
+            torch.stack([_residual(run, name, gradients, slice(row, row + 1), 1.0) for name in parameters])
+            .square()
+            .sum()
+        )
+        if bool(size.isfinite() & ~(error <= tolerance**2 * size)):
+            return False
+    return not run.outcome.mixed
+
+
+def _residual(run: Run, name: str, gradients: dict[str, Tensor], rows: slice, weight: float) -> Tensor:
+    """How far the weighted rows of a run are from one parameter's ordinary gradient, which is used up."""
+    residual, like = gradients.pop(name, None), run.part.squared_norms
+    if name in run.part.forms:
+        residual = torch.zeros_like(run.reading.forward.parameters[name]) if residual is None else residual
+        residual = wide(residual).clone(memory_format=torch.contiguous_format)
+        form = run.part.forms[name].select(rows)
+        with full_precision(residual.device):
+            form.add_to(residual, residual.new_full((len(form),), -weight))
+    return like.new_zeros(()) if residual is None else squared_norms(residual[None])[0].sqrt().to(like)

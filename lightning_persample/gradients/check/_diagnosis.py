@@ -1,4 +1,4 @@
-"""Why a batch does not hold its samples' own gradients: harmless weighting or padding, or samples that mix."""
+"""Why a batch does not hold its samples' own gradients: a sum or padding that can be handled, or samples that mix."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,16 +7,58 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_persample.data._samples import extents, variant
-from lightning_persample.gradients._errors import Mismatch, Mixing, Unheld, Unsupported
+from lightning_persample.data._samples import extents
+from lightning_persample.gradients._errors import FunctionOfSums, Mismatch, Mixing, SeesPadding, Unheld, Unsupported
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients.check._comparison import TOLERANCE
 from lightning_persample.gradients.check._fixed_randomness import EXTREME_LEVELS
 from lightning_persample.gradients.check._sandbox import Sandbox, sandbox
+from lightning_persample.gradients.trace._findings import Finding, Kind
+from lightning_persample.gradients.trace._tracer import Trace
+
+_EACH_ALONE = "Compute each sample's loss from that sample alone."
+_OWN_LOSSES = "Compute one loss for each sample, and return their mean."
+
+
+def failure_of(trace: Trace, batch_norms: Sequence[str] = ()) -> Unsupported | None:
+    """What keeps the graph method from a pass with this trace, if anything does."""
+    finding = trace.worst
+    if finding is None or finding.kind in (Kind.SUM, Kind.PADDING, Kind.RARE_BRANCH):
+        return None
+    if finding.kind is Kind.FUNCTION_OF_SUMS:
+        return FunctionOfSums(str(finding), trace.sums)
+    if finding.kind is Kind.UNDECIDED:
+        return undecided(finding)
+    if finding.kind is Kind.SHARED_DRAW:
+        return shared_draw(f" ({finding})")
+    if finding.with_gradient or batch_norms:
+        return mixing(finding, batch_norms)
+    return Unsupported(f"the samples of a batch meet in {finding}, so a rare one could change the others", _EACH_ALONE)
+
+
+def mixing(finding: Finding, batch_norms: Sequence[str] = ()) -> Mixing:
+    if batch_norms:
+        cause = f"the samples of a batch affect each other, through BatchNorm at '{batch_norms[0]}'"
+        return Mixing(cause, "Use replace_batch_norm(model).")
+    return Mixing(f"the samples of a batch affect each other, in {finding}", _EACH_ALONE)
+
+
+def undecided(finding: Finding) -> Unsupported:
+    return Unsupported(
+        f"a trace cannot show that the samples stay apart in {finding}",
+        "Keep the batch in tensors until the loss is complete, with torch.where in place of an if, and log afterwards.",
+    )
+
+
+def shared_draw(where: str) -> Unsupported:
+    return Unsupported(
+        f"one random draw serves a whole batch{where}, so an added sample could change the draws of many others",
+        "Draw for each sample, as when augmenting in the dataset, or turn LayerDrop off.",
+    )
 
 
 def explained(objective: Objective, samples: Sequence[Any], level: float, failure: Unsupported) -> Unsupported:
-    """The cause behind a failure. Mixing on either side of a coin outranks any other."""
+    """The cause behind a failure. Mixing on either side of a branching draw outranks any other."""
     found: list[Unsupported] = []
     for each in dict.fromkeys((level, *EXTREME_LEVELS)):
         for dtype, tolerance in (torch.float64, TOLERANCE), (torch.float32, 100 * TOLERANCE):
@@ -24,13 +66,13 @@ def explained(objective: Objective, samples: Sequence[Any], level: float, failur
             with suppress(Exception), sandbox(objective, each, dtype) as current:
                 found.append(_diagnose(current, samples, failure, tolerance))
                 break
-        if not found or isinstance(found[-1], Mixing) or not current.still.coins:
+        if not found or isinstance(found[-1], Mixing) or not current.randomness.branching:
             break
     return next((cause for cause in found if isinstance(cause, Mixing)), found[0] if found else failure)
 
 
 def _diagnose(sandbox: Sandbox, samples: Sequence[Any], failure: Unsupported, tolerance: float) -> Unsupported:
-    """The best explanation of a failure, from ordinary gradients alone."""
+    """The best explanation of a failure, from ordinary gradients and a trace."""
     whole = sandbox.sketch(samples)
 
     def negligible(difference: Tensor) -> bool:
@@ -47,60 +89,28 @@ def _diagnose(sandbox: Sandbox, samples: Sequence[Any], failure: Unsupported, to
     ):
         return failure
     weights = torch.linalg.lstsq(own, whole[:, None], driver="gelsd").solution[:, 0]
-    if negligible(whole - own @ weights):
-        if not isinstance(failure, Mismatch):
-            return failure
-        if sandbox.still.exhausted:
-            return _unheld()
-        return Unsupported(
-            "the loss is not the mean or the sum of the samples' own losses, as when it divides by the batch's "
-            f"count of tokens, or else {failure.cause}",
-            "Return one loss a sample, of shape [B].",
+    only_weighted = negligible(whole - own @ weights)
+    if only_weighted and not isinstance(failure, Mismatch):
+        return failure
+    trace = sandbox.trace(samples)
+    worst, cause = trace.worst, failure_of(trace, sandbox.index.batch_norms)
+    if worst is not None and worst.kind in (Kind.MIX, Kind.STATISTIC) and not only_weighted:
+        cause = mixing(worst, sandbox.index.batch_norms)
+    elif sandbox.randomness.exhausted:
+        return Unheld(
+            "the step draws more from NumPy or random than a check can hold still",
+            "Draw large random arrays from torch.",
         )
-    ragged = len(set(map(extents, samples))) > 1
-    interaction = _interaction(sandbox, samples, whole)
-    if not (ragged if interaction is None else negligible(interaction)):
-        norms = sandbox.index.batch_norms
-        return Mixing(
-            "the samples of a batch affect each other, "
-            + (
-                f"through BatchNorm at '{norms[0]}'"
-                if norms
-                else "as with mixup, in-batch negatives or batch statistics"
-            ),
-            "Use replace_batch_norm(model)." if norms else "Compute each sample's loss from that sample alone.",
-        )
-    if sandbox.still.exhausted:
-        return _unheld()
-    if ragged:
-        return Unsupported(
+    elif worst is not None and worst.kind is Kind.RARE_BRANCH:
+        cause = undecided(worst)
+    elif cause is None and len(set(map(extents, samples))) > 1:
+        cause = SeesPadding(
             "padding changes a sample's gradient, as when pooling or a recurrent layer sees it",
-            "Mask the padding out, and return one loss a sample, of shape [B].",
+            "To mend both, mask the padding out, or pack the sequences.",
         )
-    return Unsupported(
+    cause = cause or Unsupported(
         "a sample's gradient depends on the batch's size or on its place in it, as when the loss adds a mean to a sum",
-        "Return one loss a sample, of shape [B].",
+        _OWN_LOSSES,
     )
-
-
-def _unheld() -> Unheld:
-    return Unheld(
-        "the step draws more from NumPy or random than a check can hold still", "Draw large random arrays from torch."
-    )
-
-
-def _interaction(sandbox: Sandbox, samples: Sequence[Any], whole: Tensor) -> Tensor | None:
-    """How much the effect of changing half of the samples depends on the other half, if that can be told.
-
-    Variants keep shapes and masks, so padding and counts of tokens drop out, and only mixed content is left.
-    """
-    half = len(samples) // 2
-    changed = [variant(sample) for sample in samples]
-    try:
-        first, second, both = (
-            sandbox.sketch(batch)
-            for batch in ([*changed[:half], *samples[half:]], [*samples[:half], *changed[half:]], changed)
-        )
-    except (RuntimeError, ValueError, IndexError):  # A variant is not valid for every model.
-        return None
-    return None if torch.equal(first, whole) or torch.equal(second, whole) else whole + both - first - second
+    cause.compared = True
+    return cause

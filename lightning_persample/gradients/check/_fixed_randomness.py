@@ -1,7 +1,7 @@
 """Holding random operations still, so that a batch and its samples alone see the same draws.
 
-Every draw becomes the same quantile, the *level*, of its distribution. A check that meets coins runs at several
-levels, so that both sides of each are seen, and a permutation always moves every item. So mixing is not hidden.
+Every draw becomes the same quantile, the *level*, of its distribution. A check that meets draws which can steer a branch
+runs at several levels, so that both sides of each are seen, and a permutation always moves every item. So mixing is not hidden.
 """
 
 import math
@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import Tensor
+
+from lightning_persample import _torch
 
 USUAL_LEVEL = 0.55  # Keeps what hand-written dropout and stochastic depth would usually keep.
 EXTREME_LEVELS = (0.01, 0.99)
@@ -107,29 +108,32 @@ class _EvenRandom(random.Random):
         return n - 2 if level > OTHER_LEVELS[-1] and n > 2 else int(level * n)
 
 
-class FixedRandomness(TorchDispatchMode):
-    """Holds the draws of torch, NumPy and `random` at one level, and undoes in-place changes to parameters.
+class FixedRandomness(_torch.DispatchMode):
+    """Holds the draws of torch, NumPy and `random` at one level.
 
-    It overwrites the global generators, so use it inside a snapshot. `coins` tells whether a draw was seen that
+    It overwrites the global generators, so use it inside a snapshot. `branching` tells whether a draw was seen that
     could steer the code: one from Python or NumPy, or at most one for each sample. `exhausted` tells whether
     Python or NumPy drew more than could be held.
     """
 
-    def __init__(self, model: nn.Module, level: float) -> None:
+    def __init__(self, level: float) -> None:
         super().__init__()
         self.level = level
-        self.coins = False
+        self.branching = False
         self.exhausted = False
+        self.saw_half_precision = False
         self.draws: Counter[str] = Counter()  # How much the last pass drew, by source.
         self._count = 1
-        self._parameters = {p.untyped_storage()._cdata for p in model.parameters() if not nn.parameter.is_lazy(p)}
-        self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     @contextmanager
-    def python_and_numpy(self, count: int) -> Iterator[None]:
-        """Make their next few hundred draws equal the level, for a pass over `count` samples."""
+    def python_and_numpy(self, count: int, *, afresh: bool = False) -> Iterator[None]:
+        """Make their next few hundred draws equal the level, for a pass over `count` samples.
+
+        `afresh` starts a new count of the draws.
+        """
         self._count = count
-        self.draws.clear()
+        if afresh:
+            self.draws.clear()
         words = [_untempered(int(self.level * 2**32) & 0xFFFF0000)] * _WORDS  # Zero low bits make a shuffle rotate.
         random.setstate((3, (*words, 0), None))
         twister = np.random.get_state(legacy=False)["bit_generator"] == "MT19937"
@@ -147,32 +151,21 @@ class FixedRandomness(TorchDispatchMode):
             states["numpy"] = state[1][0], state[2]
         self.draws.update({source: position for source, (_, position) in states.items()})
         self.exhausted |= any(first != words[0] for first, _ in states.values())
-        self.coins |= self.exhausted or any(position for _, position in states.values())
-
-    def undo_changes(self) -> None:
-        overwritten, self._overwritten = self._overwritten, []
-        for tensor, values in reversed(overwritten):
-            tensor.data.copy_(values)
-        self._overwritten.clear()  # The copies above were noted too, if this mode is on.
+        self.branching |= self.exhausted or any(position for _, position in states.values())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func._schema.is_mutable and args and isinstance(args[0], Tensor) and args[0].layout == torch.strided:
-            storage = args[0].untyped_storage()._cdata
-            if storage in self._parameters:
-                self._overwritten.append((args[0], args[0].clone()))
-        name = func._opname.rstrip("_")
+        name = _torch.operation_name(func)
+        self.saw_half_precision |= bool(args) and getattr(args[0], "dtype", None) in (torch.float16, torch.bfloat16)
         if name not in _HELD and "attention" not in name:
             return func(*args, **kwargs)
-        schema = func._schema.arguments
-        given = {argument.name: argument.default_value for argument in schema if argument.has_default_value()}
-        given |= {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
+        given = _torch.named_arguments(func, args, kwargs)
         # The user's own generators must not advance. Fused attention draws its dropout mask inside the kernel.
         given |= {key: value for key, value in (("generator", None), ("dropout_p", 0.0)) if key in given}
-        out = func(*[given[argument.name] for argument in schema[: len(args)]], **{key: given[key] for key in kwargs})
+        out = func(*list(given.values())[: len(args)], **{key: given[key] for key in kwargs})
         if name in _HELD:
             _HELD[name](out, given, self.level)
             drawn = (out if isinstance(out, Tensor) else out[0]).numel()
-            self.coins |= drawn <= self._count
+            self.branching |= drawn <= self._count
             self.draws["bernoulli" if name == "native_dropout" else name] += drawn
         return out

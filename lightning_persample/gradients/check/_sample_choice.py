@@ -4,21 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_persample.data._micro_batches import Collate, needs_equal_shapes
-from lightning_persample.data._samples import fingerprint, is_finite, shapes, size
+from lightning_persample.data._samples import extents, fingerprint, is_finite, shapes, size
 
 _CANDIDATES = 64
 
 
-def pick(samples: Sequence[Any], collate_fn: Collate, count: int) -> list[Any]:
+def pick(samples: Sequence[Any], collate_fn: Collate, count: int, *, unpadded: bool = False) -> list[Any]:
     """Up to `count` samples that can share a batch, and that differ as much as can be seen.
 
-    The shortest and the longest come first, so that a padding collate pads.
+    The shortest and the longest come first, so that a padding collate pads, unless they are to be `unpadded`.
     """
     ordered = sorted(samples, key=size)
-    if needs_equal_shapes(collate_fn, ordered):
+    if unpadded or needs_equal_shapes(collate_fn, ordered):
         alike: dict[Any, list[Any]] = {}
         for sample in ordered:
-            alike.setdefault(shapes(sample), []).append(sample)
+            alike.setdefault(extents(sample) if unpadded else shapes(sample), []).append(sample)
         ordered = max(alike.values(), key=len, default=[])
     seen, novel, repeats = set(), list[Any](), list[Any]()
     for sample in (ordered[:1] + ordered[:0:-1])[:_CANDIDATES]:

@@ -8,13 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_persample.data._micro_batches import collate
+from lightning_persample.data._micro_batches import collate, stacks
 from lightning_persample.data._samples import copied
 from lightning_persample.gradients._loop import gradient_of
 from lightning_persample.gradients._objective import Objective, dry_run
 from lightning_persample.gradients.check._fixed_randomness import FixedRandomness
 from lightning_persample.gradients.forms._precision import Widened, widened_parameters, without_tf32
 from lightning_persample.gradients.graph._forward import Forward, plain_operations, run_forward
+from lightning_persample.gradients.trace._call import Call
+from lightning_persample.gradients.trace._collation import Collation
+from lightning_persample.gradients.trace._tracer import Trace
+from lightning_persample.gradients.trace._values import Memory
 from lightning_persample.model._index import ModelIndex
 from lightning_persample.model._snapshot import Snapshot, untouched
 
@@ -25,11 +29,11 @@ class Sandbox:
     """Passes that all start from the same state, with random operations held at one level."""
 
     def __init__(
-        self, objective: Objective, snapshot: Snapshot, still: FixedRandomness, widened: Widened | None
+        self, objective: Objective, snapshot: Snapshot, randomness: FixedRandomness, widened: Widened | None
     ) -> None:
         self.objective = objective
         self.index = ModelIndex.of(objective.model)
-        self.still = still
+        self.randomness = randomness
         self._snapshot = snapshot
         self._widened = widened
 
@@ -38,13 +42,35 @@ class Sandbox:
         """Whether the model would have run in a lower precision."""
         return self._widened is not None and self._widened.changed
 
+    @property
+    def ran_in_half_precision(self) -> bool:
+        return self.randomness.saw_half_precision
+
     def forward(self, samples: Sequence[Any]) -> Forward:
-        self.still.undo_changes()
+        return self._forward(self.objective, samples, self._collated(samples))
+
+    def _collated(self, samples: Sequence[Any]) -> Any:
         self._snapshot.restore()
+        with self.randomness.python_and_numpy(len(samples), afresh=True):
+            return collate(self.objective.collate_fn, [copied(sample) for sample in samples])
+
+    def _forward(self, objective: Objective, samples: Sequence[Any], batch: Any) -> Forward:
         torch.clear_autocast_cache()
-        with self.still.python_and_numpy(len(samples)):
-            batch = collate(self.objective.collate_fn, [copied(sample) for sample in samples])
-            return run_forward(self.objective, self.index, batch, len(samples))
+        with self.randomness.python_and_numpy(len(samples)):
+            return run_forward(objective, self.index, batch, len(samples))
+
+    def collation(self, samples: Sequence[Any]) -> tuple[Any, Collation]:
+        """The collated batch, and how the samples lie in it."""
+        batch, collate_fn = self._collated(samples), self.objective.collate_fn
+        return batch, Collation.of(collate_fn if stacks(collate_fn) else self._collated, samples, batch)
+
+    def trace(self, samples: Sequence[Any]) -> Trace:
+        """Where the samples' data flows in a pass over them."""
+        batch, collation = self.collation(samples)
+        call = Call.tracing(Memory(), collation, self.objective)
+        trace = call.trace(self._forward(call.watched(self.objective), samples, batch).loss, backward=True)
+        assert trace is not None
+        return trace
 
     def gradient(self, samples: Sequence[Any]) -> dict[str, Tensor]:
         """The ordinary gradient of these samples as one batch."""
@@ -67,12 +93,10 @@ def sandbox(objective: Objective, level: float, dtype: torch.dtype | None) -> It
     """Run everything in at least `dtype`, or with `None` in the precision of training."""
     with ExitStack() as stack:
         stack.enter_context(dry_run())
-        snapshot = stack.enter_context(untouched(objective.model))
         stack.callback(torch.clear_autocast_cache)
         if dtype is not None:
             stack.enter_context(without_tf32(next(iter(objective.trainable().values())).device))
             stack.enter_context(widened_parameters(objective.model, dtype))
-        still = FixedRandomness(objective.model, level)
-        stack.callback(still.undo_changes)
+        snapshot = stack.enter_context(untouched(objective.model))
         widened = None if dtype is None else stack.enter_context(Widened(dtype))
-        yield Sandbox(objective, snapshot, stack.enter_context(still), widened)
+        yield Sandbox(objective, snapshot, stack.enter_context(FixedRandomness(level)), widened)

@@ -1,4 +1,4 @@
-"""Random draws that all the samples of a batch share: a flip of the whole batch, LayerDrop, noise on a weight.
+"""Draws that pass through Python, where no trace follows them, and serve a whole batch: a flip of it, or LayerDrop.
 
 Which samples share such a draw depends on how a logical batch is cut up, and one added sample changes that. It can
 so give many others another draw, and move their sum by more than any bound. Samples that run alone each get their own.
@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from lightning_persample.gradients._errors import Unsupported
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients.check._comparison import TOLERANCE
 from lightning_persample.gradients.check._fixed_randomness import OTHER_LEVELS, USUAL_LEVEL
@@ -18,24 +17,16 @@ from lightning_persample.gradients.check._sandbox import sandbox
 _RARE_LEVELS = (2e-5, 1 - 2e-5)  # As near to the ends as Python's and NumPy's draws can be held.
 
 
-def refuse_shared_draws(objective: Objective, samples: Sequence[Any], *, thorough: bool) -> None:
-    if _shares_draws(objective, samples, _RARE_LEVELS + (OTHER_LEVELS if thorough else ())):
-        raise Unsupported(
-            "one random draw serves a whole batch, so an added sample could change the draws of many others",
-            "Draw for each sample, as when augmenting in the dataset, or turn LayerDrop off.",
-        )
-
-
-def _shares_draws(objective: Objective, samples: Sequence[Any], levels: Sequence[float]) -> bool:
+def shares_draws(objective: Objective, samples: Sequence[Any]) -> bool:
     """Whether two samples draw less than twice what one does, in a way that reaches the gradient."""
     with sandbox(objective, USUAL_LEVEL, torch.float32) as current:
         counts = []
         for copies in 1, 2:
             current.forward([samples[0]] * copies)
-            counts.append(current.still.draws.copy())
+            counts.append(current.randomness.draws.copy())
     alone, together = counts
     shared = {source for source in alone if together[source] < 2 * alone[source]}
-    if current.still.exhausted:
+    if current.randomness.exhausted:
         shared -= {"python", "numpy"}
     if not shared or "bernoulli" in shared:  # Masks are held open at every level, so their effect would not show.
         return bool(shared)
@@ -47,4 +38,4 @@ def _shares_draws(objective: Objective, samples: Sequence[Any], levels: Sequence
 
     # A coin is often tossed and then ignored, as LayerDrop's is at a rate of zero.
     usual = sketch(USUAL_LEVEL)
-    return any(bool((sketch(level) - usual).norm() > TOLERANCE * usual.norm()) for level in levels)
+    return any(bool((sketch(level) - usual).norm() > TOLERANCE * usual.norm()) for level in _RARE_LEVELS + OTHER_LEVELS)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from lightning_persample import _torch
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients.graph._grad_samplers import SAMPLERS, Call
 from lightning_persample.model._index import ModelIndex
@@ -78,8 +79,8 @@ class _Preparation(TorchFunctionMode):
         with ExitStack() as stack:
 
             def step_aside(module: nn.Module, _: Any) -> None:
-                trainable = any(p is not None and p.requires_grad for p in module._parameters.values())
-                on_top = threading.get_ident() == thread and torch.overrides._get_current_function_mode() is self
+                trainable = any(p is not None and p.requires_grad for p in _torch.parameters_of(module).values())
+                on_top = threading.get_ident() == thread and _torch.innermost_function_mode() is self
                 if trainable and on_top:
                     stack.close()
 
@@ -99,7 +100,7 @@ def _recording(index: ModelIndex, calls: list[Call]) -> Iterator[None]:
         # A later in-place change to a view would take its node out of the graph.
         output = output.clone() if output._is_view() else output
         edge = get_gradient_edge(output)
-        nodes = range(start, torch.autograd._get_sequence_nr())
+        nodes = range(start, _torch.next_node_number())
         calls.append(Call(path, module, list(inputs), (edge.node, edge.output_nr), nodes))
         return output
 
@@ -107,17 +108,17 @@ def _recording(index: ModelIndex, calls: list[Call]) -> Iterator[None]:
         for path, module in index.modules.items() if SAMPLERS else ():
             if type(module) not in SAMPLERS:
                 continue
-            stack.enter_context(
-                module.register_forward_pre_hook(lambda *_: starts.append(torch.autograd._get_sequence_nr()))
-            )
+            stack.enter_context(module.register_forward_pre_hook(lambda *_: starts.append(_torch.next_node_number())))
             stack.enter_context(module.register_forward_hook(partial(after, path)))
         yield
 
 
-def run_forward(objective: Objective, index: ModelIndex, batch: Any, count: int) -> Forward:
+def run_forward(objective: Objective, index: ModelIndex, batch: Any, count: int, *, watched: bool = False) -> Forward:
+    """`watched` says that the caller notices new operations by itself."""
     calls: list[Call] = []
     preparation = _Preparation()
-    with torch.enable_grad(), plain_operations(index), _recording(index, calls), preparation.until_the_model():
-        loss = objective.evaluate(batch, count)
+    with torch.enable_grad(), plain_operations(index), _recording(index, calls):
+        with nullcontext() if watched else preparation.until_the_model():
+            loss = objective.evaluate(batch, count)
     features = {*preparation.names, ("modes", tuple(index.modes)), ("loss", None if loss is None else loss.ndim)}
     return Forward(loss, count, objective.trainable(), index, calls, features)

@@ -5,12 +5,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning_persample.data._micro_batches import MicroBatch
-from lightning_persample.gradients._errors import SamplesMixError
+from lightning_persample.gradients._errors import MethodError, SamplesMixError
 from lightning_persample.gradients._objective import Objective
-from lightning_persample.gradients._runner import Runner
+from lightning_persample.gradients._runner import NOTHING_ALONE, Runner
 from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
-from lightning_persample.privacy._errors import PrivacyError
-from lightning_persample.privacy.isolation._state_guard import StateGuard
+from lightning_persample.model._held import HeldState, take_ownership
+from lightning_persample.model._index import indexed
+from lightning_persample.privacy._errors import PrivacyError, refuse
+from lightning_persample.privacy.isolation._state_guard import StateGuard, state_problems
+from lightning_persample.privacy.isolation._traced_passes import TracedPasses
 
 
 class IsolatedGradients:
@@ -21,8 +24,13 @@ class IsolatedGradients:
     """
 
     def __init__(self, objective: Objective, *, method: str, by_parameter: bool, max_count: int) -> None:
-        self._runner = Runner(objective, method=method, mixing="raise", by_parameter=by_parameter)
+        self._passes = TracedPasses(accepts_undecided=method == "graph", max_count=max_count, undo_writes=self._undo)
+        self._runner = Runner(
+            objective, method=method, by_parameter=by_parameter, max_count=max_count, passes=self._passes
+        )
+        self._max_count = max_count
         self._guard: StateGuard
+        self._held: HeldState | None = None
 
     @property
     def method(self) -> str:
@@ -32,12 +40,13 @@ class IsolatedGradients:
     @property
     def isolation(self) -> str:
         """`"traced"`, `"checked"` or `"loop"`: how the latest step's samples are known not to affect each other."""
-        return "checked" if self.method == "graph" else "loop"
+        return "checked" if self._passes.undecided else "traced" if self.method == "graph" else "loop"
 
     @property
     def compared(self) -> frozenset[str]:
         """Those of `"size"`, `"padding"` and `"state"` whose effect was ruled out by comparing values alone."""
-        return frozenset({"size", "padding", "state"})
+        ways = {"size": self._passes.used, "padding": self._passes.padded, "state": self._passes.state.compares}
+        return frozenset(way for way, applies in ways.items() if applies)
 
     @property
     def checks_passed(self) -> int:
@@ -45,41 +54,56 @@ class IsolatedGradients:
 
     @property
     def unsound(self) -> bool:
-        """Whether the graph steps since the last good check have proved unsound."""
-        return self._runner.mismatched
+        """Whether the graph steps since the last good check have proved unsound. The fit has then been refused."""
+        return self._passes.unsound
 
     def explain(self) -> str:
         return self._runner.explain()
 
     def check(self, objective: Objective, samples: Sequence[Any]) -> None:
         """Try the loss on these fixed items of the dataset, which are also kept for later dry runs."""
-        self._runner.objective = objective
-        self._guard = StateGuard(self._runner, samples)
-        with _refusing():
-            self._guard.begin_fit(samples)
+        runner = self._runner
+        refuse(state_problems(objective.model))
+        take_ownership(objective.model)
+        runner.objective, self._guard = objective, StateGuard(objective, samples)
+        with _refusing(), indexed(objective.model):
+            runner.remark(samples[0])
+            self._guard.begin_step()  # First, since state that follows the data also makes samples mix.
+            self._passes.begin_fit(objective, samples)
+            runner.check(samples)
+            if runner.method == "loop" and runner.learns_nothing_alone(samples):
+                refuse([NOTHING_ALONE])
+            if runner.method == "graph" and self._max_count > 1:
+                self._guard.rehearse_on_batches()
 
     def begin_step(self, objective: Objective) -> None:
         """The loss and the set of trainable parameters may differ from the last step's."""
-        self._runner.objective = objective
+        self._runner.objective = self._guard.objective = objective
         self._guard.begin_step()
+        self._passes.state.begin_step()
 
     def of(self, micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatchGradients]:
         """The gradients of these samples, a few at a time. Drop each before asking for the next."""
-        with _refusing(), self._guard.holding() as held:
-            for micro in micro_batches:
-                for gradients in self._runner.parts(micro):
-                    yield gradients
-                    del gradients
-                    self._guard.verify(held)
+        with _refusing(), self._guard.holding() as self._held:
+            try:
+                for micro in micro_batches:
+                    yield from self._runner.parts(micro)
+            finally:
+                self._held = None
 
     def end_step(self) -> None:
         """Apply the writes that follow from the weights alone, such as spectral norm's."""
+        self._passes.state.end_step(self._runner.objective)
         self._guard.end_step()
+
+    def _undo(self) -> None:
+        if self._held is not None:
+            self._guard.verify(self._held)
 
 
 @contextmanager
 def _refusing() -> Iterator[None]:
     try:
         yield
-    except SamplesMixError as error:
-        raise PrivacyError(str(error)) from error
+    except (SamplesMixError, MethodError) as error:
+        raise PrivacyError(str(error)) from None

@@ -1,0 +1,54 @@
+"""The states of the global random generators."""
+
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+class GeneratorStates:
+    """Those of torch, NumPy and `random`, and of torch on some accelerators, at one moment."""
+
+    def __init__(self, devices: Iterable[torch.device] = ()) -> None:
+        self._torch = torch.get_rng_state()
+        self._python, self._numpy = _outside_torch()
+        self._devices = {
+            device: torch.get_device_module(device).get_rng_state(device)
+            for device in devices
+            if device.type not in ("cpu", "meta")
+        }
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._torch)
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        for device, state in self._devices.items():
+            module = torch.get_device_module(device)
+            # Setting CUDA's state, even to what it is, resets the dropout of cuDNN's recurrent layers.
+            if not torch.equal(module.get_rng_state(device), state):
+                module.set_rng_state(state, device)
+
+    @contextmanager
+    def put_back(self) -> Iterator[None]:
+        """Restore these states when the block ends."""
+        try:
+            yield
+        finally:
+            self.restore()
+
+    def drew_outside_torch(self) -> bool:
+        """Whether NumPy or `random` has drawn since."""
+        python, numpy = _outside_torch()
+        states = numpy["state"].values(), self._numpy["state"].values()
+        return python != self._python or not all(map(np.array_equal, *states))
+
+    def drew(self) -> bool:
+        """Whether any generator on the host has drawn since."""
+        return not torch.equal(torch.get_rng_state(), self._torch) or self.drew_outside_torch()
+
+
+def _outside_torch() -> tuple[Any, Any]:
+    return random.getstate(), np.random.get_state(legacy=False)

@@ -1,0 +1,198 @@
+"""State through which one call of the loss changes a later one: a queue, a running mean, a count of calls.
+
+A tensor that holds an earlier call's data is seen by the watch when it reaches a loss. Python's numbers cannot be
+followed, so where a step could keep any, a fixed item is run again between its calls, and must compute the same.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_persample.data._micro_batches import collate
+from lightning_persample.data._samples import copied
+from lightning_persample.gradients._objective import Objective, dry_run
+from lightning_persample.gradients.graph._forward import plain_operations
+from lightning_persample.gradients.trace._call import Call
+from lightning_persample.gradients.trace._collation import Collation
+from lightning_persample.gradients.trace._reads import Read, Use
+from lightning_persample.gradients.trace._values import Memory
+from lightning_persample.model._generators import GeneratorStates
+from lightning_persample.model._held import HeldState, Place
+from lightning_persample.model._index import ModelIndex
+from lightning_persample.model._snapshot import Snapshot, untouched
+from lightning_persample.privacy._errors import refuse
+
+_ROUNDING = 1e-6
+
+
+@dataclass
+class _Probe:
+    """What one dry run computed, and from which state of the generators."""
+
+    call: Call
+    loss: float | None
+    generators: GeneratorStates
+
+
+class KeptState:
+    """Refuses a step whose calls affect each other. `items` are fixed items of the dataset.
+
+    A loss may depend on a plain attribute that counts calls. That is put back after each call, and advances once a
+    step, whatever was drawn.
+    """
+
+    def __init__(self, memory: Memory, items: Sequence[Any]) -> None:
+        self._memory, self._items = memory, items
+        self.compares = False  # Whether the step could keep Python numbers.
+        self._counters: dict[Place, Any] = {}  # With their values at the start of the step.
+        self._start: tuple[Snapshot, _Probe] | None = None
+        self._signatures: set[Hashable] = set()
+
+    def check(self, objective: Objective) -> None:
+        """Try a few calls in a row, before the first step."""
+        with untouched(objective.model) as start:
+            self._counters, before = {}, _numbers(objective.model)
+            self.compares = self._call_once(objective, self._items[-1]).can_keep_numbers
+            counters = {
+                place: before[place]
+                for place, now in _numbers(objective.model).items()
+                if before.get(place, now) != now
+            }
+            start.restore()
+            self.compares |= bool(counters)
+            first = self._probe(objective)
+            if counters and self._after_calls(objective, first) is not None:
+                self._counters = counters
+                start.restore()
+            if (changed := self._after_calls(objective, first)) is not None:
+                self._refuse(objective, _difference(first.call, changed.call))
+
+    def _after_calls(self, objective: Objective, first: _Probe) -> _Probe | None:
+        for item in self._items[1:] or self._items:
+            self._refuse_kept_tensors(objective, self._call_once(objective, item))
+            self._put_counters_back()
+        return self._changed(objective, first)
+
+    def _call_once(self, objective: Objective, item: Any) -> Call:
+        held = HeldState(objective.model)
+        try:
+            return _run(objective, self._memory, [item])[0]
+        finally:
+            held.undo()
+
+    def begin_step(self) -> None:
+        self._start, self._signatures = None, set()
+        self._counters = {place: getattr(*place) for place in self._counters}
+
+    def before_call(self, objective: Objective) -> None:
+        if self.compares and self._start is None:
+            self._start = Snapshot(objective.model, generators=False), self._probe(objective)
+
+    def after_call(self, objective: Objective, call: Call, samples: Sequence[Any], generators: GeneratorStates) -> None:
+        """Look at a real call, once what it wrote to parameters and buffers has been undone."""
+        self._refuse_kept_tensors(objective, call)
+        self._put_counters_back()
+        self.compares |= call.can_keep_numbers
+        # State in Python reaches a loss only as a number or a branch, so a call like an earlier one has met none.
+        new = bool(self._signatures) and call.signature not in self._signatures
+        self._signatures.add(call.signature)
+        if self._start is not None and new:
+            snapshot, first = self._start
+            self._compare(objective, first)
+            with untouched(objective.model):
+                snapshot.restore()
+                generators.restore()
+                again, _ = _run(objective, self._memory.afresh(), samples, call.watch.reads)
+            if again.numbers != call.numbers:
+                self._refuse(objective, _difference(call, again))
+
+    def end_step(self, objective: Objective) -> None:
+        start, self._start = self._start, None
+        if start is not None:
+            self._compare(objective, start[1])
+        if self._counters:
+            with untouched(objective.model):
+                _run(objective, self._memory.afresh(), self._items[:1])
+                self._counters = {place: getattr(*place) for place in self._counters}
+            self._put_counters_back()
+
+    def _put_counters_back(self) -> None:
+        for (module, name), value in self._counters.items():
+            setattr(module, name, value)
+
+    def _probe(self, objective: Objective, like: _Probe | None = None) -> _Probe:
+        """Run the fixed item. `like` gives it an earlier run's draws and reads, so that rounding changes nothing."""
+        with untouched(objective.model):
+            generators = (
+                like.generators if like else GeneratorStates({p.device for p in objective.trainable().values()})
+            )
+            generators.restore()
+            replies = like.call.watch.reads if like else ()
+            return _Probe(*_run(objective, self._memory.afresh(), self._items[:1], replies), generators)
+
+    def _changed(self, objective: Objective, first: _Probe) -> _Probe | None:
+        now = self._probe(objective, first)
+        if now.call.signature == first.call.signature:
+            return None
+        # A cache may have been rebuilt, with the same values.
+        same_loss = (
+            now.loss is not None
+            and first.loss is not None
+            and abs(now.loss - first.loss) <= _ROUNDING * abs(first.loss)
+        )
+        return None if same_loss and now.call.numbers == first.call.numbers else now
+
+    def _compare(self, objective: Objective, first: _Probe) -> None:
+        if (changed := self._changed(objective, first)) is not None:
+            self._refuse(objective, _difference(first.call, changed.call))
+
+    def _refuse_kept_tensors(self, objective: Objective, call: Call) -> None:
+        if (place := call.kept_use) is not None:
+            self._refuse(objective, f"a tensor from an earlier call is used at {place}")
+
+    def _refuse(self, objective: Objective, how: str) -> None:
+        refuse(
+            [
+                f"{type(objective.model).__name__} gives a sample a loss that depends on the samples before it, so one "
+                f"item can move the gradients of many: {how}. Keep no queue, hidden state, running statistic or count "
+                "of calls that the loss uses: compute it from the batch, the weights and public values alone."
+            ]
+        )
+
+
+def _run(
+    objective: Objective, memory: Memory, samples: Sequence[Any], replies: Sequence[Read] = ()
+) -> tuple[Call, float | None]:
+    samples = [copied(sample) for sample in samples]
+    with GeneratorStates().put_back():
+        batch = collate(objective.collate_fn, samples)
+        call = Call.watching(memory, Collation.of(objective.collate_fn, samples, batch), replies)
+    with dry_run(), torch.enable_grad(), plain_operations(ModelIndex.of(objective.model)):
+        loss = call.watched(objective).evaluate(batch, len(samples))
+    return call, None if loss is None else float(loss.detach().sum())
+
+
+def _numbers(model: nn.Module) -> dict[Place, Any]:
+    """The model's plain numeric attributes. A metric's own count of updates is left out."""
+    return {
+        (module, name): value
+        for module in ModelIndex.of(model).modules.values()
+        for name, value in vars(module).items()
+        if type(value) in (int, float) and name != "_update_count"
+    }
+
+
+def _difference(one: Call, other: Call) -> str:
+    changed = sorted({name for name, _ in one.constants ^ other.constants})
+    what = (
+        f"a number given to {changed[0]} changes from call to call" if changed else "the same item takes another path"
+    )
+    read = next((read for read in (*one.watch.reads, *other.watch.reads) if read.use is not Use.SHOWN), None)
+    return (
+        f"{what}, and {read.name} reads the data into Python at {read.place}"
+        if read
+        else f"{what}, at {one.watch.place}"
+    )
