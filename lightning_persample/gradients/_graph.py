@@ -102,9 +102,10 @@ class CheckedGraph:
         gap = min(abs(float(whole.detach()) - each) / (abs(each) or 1) for each in (total, total / len(own)))
         if self._sums_where is not None and gap > _SAME_LOSS:
             warnings.warn(
-                f"The loss is a function of sums over the batch ({self._sums_where}). Each sample is trained on the "
-                "value that it has alone, which weighs the samples otherwise than a batch does. To train alike with "
-                "and without per-sample gradients, compute one loss for each sample, and return their mean.",
+                f"The loss is a function of sums over the batch ({self._sums_where}), as when it divides by the "
+                "batch's count of tokens. Each sample is trained on the value that it has alone, which weighs the "
+                "samples otherwise than a batch does. To train alike with and without per-sample gradients, "
+                "compute one loss for each sample, and return their mean.",
                 stacklevel=2,
             )
             self._sums_where = None

@@ -1,7 +1,8 @@
 """Holding random operations still, so that a batch and its samples alone see the same draws.
 
-Every draw becomes the same quantile, the *level*, of its distribution. A check that meets draws which can steer a branch
-runs at several levels, so that both sides of each are seen, and a permutation always moves every item. So mixing is not hidden.
+Every draw becomes the same quantile, the *level*, of its distribution. A check that meets a draw which can steer a
+branch runs at several levels, so that both sides are seen, and a permutation always moves every item. So mixing is
+not hidden.
 """
 
 import math

@@ -117,8 +117,8 @@ def run_forward(objective: Objective, index: ModelIndex, batch: Any, count: int,
     """`watched` says that the caller notices new operations by itself."""
     calls: list[Call] = []
     preparation = _Preparation()
-    with torch.enable_grad(), plain_operations(index), _recording(index, calls):
-        with nullcontext() if watched else preparation.until_the_model():
-            loss = objective.evaluate(batch, count)
+    noting = nullcontext() if watched else preparation.until_the_model()
+    with torch.enable_grad(), plain_operations(index), _recording(index, calls), noting:
+        loss = objective.evaluate(batch, count)
     features = {*preparation.names, ("modes", tuple(index.modes)), ("loss", None if loss is None else loss.ndim)}
     return Forward(loss, count, objective.trainable(), index, calls, features)

@@ -119,16 +119,14 @@ class Collation:
         """
         for position, placement in enumerate(placements[: len(self.tensors)]):
             tensor, alone = self.tensors[position], self.alone[position]
-            if (
-                self.accounts[position] is UNEXPLAINED
-                and alone
-                and type(placement) is Placement
-                and not placement.shifted
-            ):
-                if placement.axis < tensor.ndim and (regions := placement.regions(tensor, alone)) is not None:
-                    for region, own in zip(regions, alone, strict=True):
-                        region.copy_(own)
-                    self.accounts[position] = placement
+            if not isinstance(placement, Placement) or placement.shifted:
+                continue
+            if self.accounts[position] is not UNEXPLAINED or not alone:
+                continue
+            if placement.axis < tensor.ndim and (regions := placement.regions(tensor, alone)) is not None:
+                for region, own in zip(regions, alone, strict=True):
+                    region.copy_(own)
+                self.accounts[position] = placement
 
     def _explain(self, batch: Any, alone: list[Any]) -> None:
         """Match one part of the batch with the same part of each sample's own."""

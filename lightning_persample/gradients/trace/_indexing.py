@@ -242,9 +242,9 @@ def scattered(op: Operation) -> Words:
     values = op.of("src")
     values = (values[tuple(map(slice, index.shape))] if values.ndim else values) | op.of(index)
     others = [each for each in range(tensor.ndim) if each != axis % tensor.ndim]
-    if all(index.shape[each] == tensor.shape[each] for each in others):
-        if not several(within := union(join(values, [axis]), join(op.of(tensor), [axis]))).any():
-            return within
+    aligned = all(index.shape[each] == tensor.shape[each] for each in others)
+    if aligned and not several(within := union(join(values, [axis]), join(op.of(tensor), [axis]))).any():
+        return within
     op.meeting = Meeting.SUM if op.name == "scatter_add" else Meeting.POOL
     words, places = op.of(tensor), index.cpu()
     for bit in bits(joined(values)):

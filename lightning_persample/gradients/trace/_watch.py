@@ -238,12 +238,12 @@ class Watch(TorchFunctionMode):
                     form.append(each)
             elif isinstance(each, Tensor):
                 value = self.value_of(each)
-                if role is _Role.SIZES and value.flags & DATA and not each.ndim and (inputs or form[0] == "arange"):
-                    if not each.is_floating_point() and each.dtype != torch.bool:
-                        self._read("a size or an index", value, int(each))
-                        continue
-                inputs.append(value)
-                form.append(value.structure)
+                as_number = role is _Role.SIZES and not each.ndim and (inputs or form[0] == "arange")
+                if as_number and value.flags & DATA and each.dtype in (torch.int32, torch.int64):
+                    self._read("a size or an index", value, int(each))
+                else:
+                    inputs.append(value)
+                    form.append(value.structure)
             elif isinstance(each, float):
                 constants.append(each)
             elif isinstance(each, (tuple, list)):

@@ -1,0 +1,178 @@
+"""Steps from random layers, each with an interaction that only one planted item sets off.
+
+`python -m tests.isolation.random_steps FIRST LAST` tries the seeds in that range, and prints what came of them.
+"""
+
+import logging
+import random
+import sys
+from collections import Counter, deque
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import default_collate
+
+from tests.isolation.steps import WIDTH, fit, moved, rows
+
+RARE = 50.0  # Only the planted item has a value above this.
+
+
+class Tokens(nn.Module):
+    """Runs a layer on a row as on a sequence of four."""
+
+    def __init__(self, layer, run):
+        super().__init__()
+        self.layer, self.run = layer, run
+
+    def forward(self, x):
+        return self.run(self.layer, x.view(len(x), 4, 4)).reshape(len(x), 16)
+
+
+LAYERS = [
+    lambda: nn.Linear(16, 16),
+    lambda: nn.LayerNorm(16),
+    lambda: nn.GroupNorm(2, 16),
+    lambda: nn.PReLU(),
+    lambda: nn.GELU(),
+    lambda: nn.Softmax(-1),
+    lambda: Tokens(nn.Conv1d(4, 4, 3, padding=1), lambda layer, x: layer(x)),
+    lambda: Tokens(nn.Linear(4, 4), lambda layer, x: layer(x.transpose(0, 1).contiguous()).transpose(0, 1)),
+    lambda: Tokens(nn.MultiheadAttention(4, 2, batch_first=True), lambda layer, x: layer(x, x, x)[0]),
+    lambda: Tokens(None, lambda _, x: x.sort(1).values.cumsum(2)),
+]
+LOSSES = [
+    lambda scores, y: F.cross_entropy(scores, y),
+    lambda scores, y: F.cross_entropy(scores, y, reduction="sum"),
+    lambda scores, y: F.mse_loss(scores[:, 0], y.float()),
+    lambda scores, y: (scores - F.one_hot(y, 5)).square().sum(1).mean(),
+]
+
+
+def _excess(x):
+    return (x.abs().amax(1, keepdim=True) - RARE).relu()
+
+
+def _written_through_a_view(x, state):
+    scale = torch.ones(2, device=x.device)
+    scale[1:].sub_(_excess(x).sum())
+    return x * scale[1]
+
+
+def _running_maximum(x, state):
+    state["top"] = max(state.get("top", RARE), x.abs().max().item())
+    return x * (RARE / state["top"])
+
+
+def _kept_tensor(x, state):
+    shifted = x - state.get("shift", 0)
+    state["shift"] = state.get("shift", 0) + _excess(x).sum().detach()
+    return shifted
+
+
+def _previous_call(x, state):
+    recent = state.setdefault("recent", deque([False], maxlen=1))
+    flipped = -x if recent[0] else x
+    recent.append(float(x.abs().max()) > RARE)
+    return flipped
+
+
+def _array_in_place(x, state):
+    total = state.setdefault("total", np.zeros(1, np.float32))
+    shifted = x + torch.from_numpy(total).to(x.device)
+    total += _excess(x).sum().item()
+    return shifted
+
+
+# Each leaves ordinary rows as they are, unless the planted item is, or was, among them.
+INTERACTIONS = {
+    "a batch reduction": [
+        lambda x, _: x / x.abs().max().clamp(min=RARE) * RARE,
+        lambda x, _: x - _excess(x).mean(0),
+        lambda x, _: x + torch.ones(len(x), len(x), device=x.device) @ _excess(x),
+        lambda x, _: x * (1 - 2 * (x > RARE).any()),
+        _written_through_a_view,
+    ],
+    "a shift": [
+        lambda x, _: x + _excess(x).roll(1, 0) + _excess(x).roll(2, 0) + _excess(x).roll(3, 0),
+        lambda x, _: x + _excess(x).cumsum(0),
+        lambda x, _: x + _excess(x).flip(0).cummax(0).values.flip(0),
+        lambda x, _: x + F.max_pool1d(_excess(x).T, 9, 1, 4).T,
+    ],
+    "a sort": [
+        lambda x, _: x + _excess(x).sort(0, descending=True).values[:1],
+        lambda x, _: x[_excess(x)[:, 0].argsort(descending=True, stable=True)],
+        lambda x, _: x + _excess(x).topk(1, 0).values,
+        lambda x, _: x + _excess(x)[_excess(x).argmax()],
+    ],
+    "a read": [
+        lambda x, _: x * (RARE / max(RARE, x.abs().max().item())),
+        lambda x, _: x + sum(_excess(x).flatten().tolist()),
+        lambda x, _: x + float(_excess(x).detach().cpu().numpy().max()),
+        lambda x, _: x + len(x[x > RARE]),
+    ],
+    "a branch": [
+        lambda x, _: -x if (x > RARE).any() else x,
+        lambda x, _: x if x.max() < RARE else x / 255,
+        lambda x, _: x if (x.abs() < RARE).all() else x.flip(1),
+        lambda x, _: -x if _excess(x).sum() > 0 else x,
+        lambda x, _: -x if (x > RARE).nonzero().numel() else x,
+    ],
+    "kept state": [_running_maximum, _kept_tensor, _previous_call, _array_in_place],
+}
+
+
+def make(seed, interacts=True):
+    """The step, its items, the planted item and its place, the options of the fit, and a description."""
+    rng = random.Random(seed)
+    layers, loss = rng.choices(LAYERS, k=rng.randint(1, 3)), rng.choice(LOSSES)
+    kind, place = rng.choice(list(INTERACTIONS)), rng.choice(["step", "step", "collate", "hook"])
+    number = rng.randrange(len(INTERACTIONS[kind]))
+    items = rows(count=rng.randint(20, 28))
+    planted = torch.zeros(WIDTH).index_fill(0, torch.tensor(rng.randrange(WIDTH)), 4 * RARE), 0
+    method = rng.choice(["auto", "auto", "loop"]) if kind == "kept state" else "auto"
+    options = dict(batch_size=rng.choice([6, 12, 32]), method=method if interacts else "auto", at=rng.randint(0, 20))
+    state = {}  # It lives outside the model, and each fit starts afresh.
+
+    def changed(x, here):
+        return INTERACTIONS[kind][number](x, state) if interacts and here == place else x
+
+    def body():
+        state.clear()
+        return nn.Sequential(nn.Linear(WIDTH, 16), *(layer() for layer in layers), nn.Tanh())
+
+    def collate(samples):
+        x, y = default_collate(samples)
+        return changed(x, "collate"), y
+
+    options["body"] = body
+    if place == "collate":
+        options["collate"] = lambda model: collate
+    if place == "hook":
+        options["transfer"] = lambda model, batch: (changed(batch[0], "hook"), batch[1])
+    return lambda m, x, y: loss(m(changed(x, "step")), y), items, planted, options, f"{kind} ({number}) in the {place}"
+
+
+def outcome(seed):
+    """`"refused"` or `"bounded"`. It fails if the bound does, or if the step leaves the graph without the interaction."""
+    step, items, planted, options, description = make(seed, interacts=False)
+    at = options.pop("at")
+    report = fit(step, [*items[:at], planted, *items[at:]], **options).report
+    assert (report.method, report.isolation) == ("graph", "traced"), f"seed {seed}, without {description}"
+    step, items, planted, options, description = make(seed)
+    distance = moved(step, items, planted, **options)
+    assert distance is None or distance <= 1.001, f"seed {seed}: {description} moved the sum by {distance:.2f} bounds"
+    return "refused" if distance is None else "bounded"
+
+
+if __name__ == "__main__":
+    logging.disable(logging.INFO)
+    tally = Counter()
+    for seed in range(*map(int, sys.argv[1:])):
+        try:
+            tally[outcome(seed)] += 1
+        except Exception as error:
+            tally["failed"] += 1
+            print(seed, make(seed)[-1], type(error).__name__, error, flush=True)
+    print(dict(tally))
