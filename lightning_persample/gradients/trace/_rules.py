@@ -258,8 +258,10 @@ def bilinear(op: Operation) -> Words:
 
 # Layers that keep the entries along their first axis apart
 
-_BY_ROW = ("self", "input", "grad_output", "grad_out", "grid", "query", "key", "value", "attn_mask", "attn_bias")
-_BY_ROW += ("input_gates", "hidden_gates", "hx", "cx", "A", "B")
+_BY_ROW = frozenset(
+    "self input grad_output grad_out grid query key value attn_mask attn_bias input_gates hidden_gates hx cx indices "
+    "mean rstd".split()
+)
 
 
 @rule(
@@ -280,7 +282,7 @@ def by_row(op: Operation) -> list[Words]:
     given = {name: value for name, value in op.arguments.items() if isinstance(value, Tensor)}
     length, rows = len(op.inputs[0]), np.zeros(1, np.int64)
     for name, tensor in given.items():
-        aligned = name in (*_BY_ROW, "indices", "mean", "rstd") and tensor.shape[:1] == (length,)
+        aligned = name in _BY_ROW and tensor.shape[:1] == (length,)
         aligned &= "attn" not in name or tensor.ndim == op.inputs[0].ndim
         rows = rows | (join(op.of(tensor), range(1, tensor.ndim)).reshape(-1) if aligned else joined(op.of(tensor)))
     # A backward operator's further results are the weights' gradients.

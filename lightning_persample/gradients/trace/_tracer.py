@@ -150,7 +150,7 @@ class Tracer(Watch):
         return value
 
     def _read(self, name: str, value: Value, result: Any) -> Any:
-        tensor = value.tensor and value.tensor()
+        tensor = value.tensor() if value.tensor else None
         self._read_labels[id(value)] = self._total if tensor is None else joined(self._flow.labels.read(tensor))
         value.clean |= tensor is None and self._clean
         return super()._read(name, value, result)
@@ -201,7 +201,7 @@ class Tracer(Watch):
         flow, reads, failures = self._flow, len(self.reads), len(self._flow.failures)
         grads: list[Tensor | None] = []
         for output in range(len(node._input_metadata)):
-            words, like = self._edges.get((node, output), (None, None))
+            words, like = self._edges.get((node, output), (np.zeros((), np.int64), None))
             grads.append(None if like is None else torch.ones_like(like, device=device))
             if (grad := grads[-1]) is not None:
                 flow.labels.write(grad, words & OWNER)
@@ -241,7 +241,7 @@ def definition(function: Callable[..., Any]) -> str:
         function,
         getattr(function, "__init__", None) if isinstance(function, type) else type(function).__call__,
     )
-    code = next((each.__code__ for each in candidates if hasattr(each, "__code__")), None)
+    code = next(filter(None, (getattr(each, "__code__", None) for each in candidates)), None)
     return repr(function) if code is None else f"{code.co_filename}:{code.co_firstlineno}"
 
 

@@ -324,4 +324,4 @@ def _digest(tensor: Tensor) -> Hashable:
         return None
     if tensor.numel() == 1:
         return repr(tensor.item())
-    return zlib.crc32(tensor.detach().to("cpu", copy=True).contiguous().view(-1).view(torch.uint8).numpy())
+    return zlib.crc32(tensor.detach().to("cpu", copy=True).contiguous().view(-1).view(torch.uint8).numpy().data)
