@@ -9,13 +9,25 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from lightning_persample._patch import patch_attributes
 
 BatchNorm = _BatchNorm
 InstanceNorm = _InstanceNorm
-DispatchMode = TorchDispatchMode
+
+
+class DispatchMode(TorchDispatchMode):
+    """Nothing is compiled while ours are on, so they need no costly wrapper to hide them from the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def without_dispatch_modes() -> Any:
+    """A context in which no `DispatchMode` sees a call."""
+    return _disable_current_modes()
 
 
 # Modules

@@ -56,10 +56,11 @@ class OpenLoader:
         requests: Iterable[Request] | None = None,
         *,
         keep_samples: bool = True,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
         **overrides: Any,
     ) -> None:
         self.loader = loader
-        self.collate_fn: Callable[[list[Any]], Any] = loader.collate_fn
+        self.collate_fn: Callable[[list[Any]], Any] = collate_fn or loader.collate_fn
         self._assemble = _Assemble(self.collate_fn, split, loader.pin_memory, keep_samples)
         self._requests = SampledRequests(loader) if requests is None else requests
         self._overrides = overrides

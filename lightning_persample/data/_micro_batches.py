@@ -42,6 +42,11 @@ def stacks(collate_fn: Collate | None) -> bool:
     return collate_fn is None or collate_fn is default_collate
 
 
+def is_our_own(error: Exception) -> bool:
+    """Whether it is a refusal by this package, which explains itself, and not a fault in the user's code."""
+    return type(error).__module__.partition(".")[0] == __name__.partition(".")[0]
+
+
 def collate(collate_fn: Collate | None, samples: Sequence[Any]) -> Any:
     """Collate samples, keeping them fit to be collated again."""
     try:
@@ -50,6 +55,8 @@ def collate(collate_fn: Collate | None, samples: Sequence[Any]) -> Any:
         # Collate functions often pop keys from the dicts that they are given.
         return collate_fn([rebuilt(sample, lambda leaf: leaf) for sample in samples])
     except Exception as error:
+        if is_our_own(error):
+            raise
         name = getattr(collate_fn or default_collate, "__name__", type(collate_fn).__name__)
         raise RuntimeError(
             f"The collate function {name} failed with {type(error).__name__}: {error}\n"
@@ -67,7 +74,9 @@ def needs_equal_shapes(collate_fn: Collate | None, samples: Sequence[Any]) -> bo
     try:
         with GeneratorStates().put_back():
             collate(collate_fn, [copied(samples[0]), copied(other)])
-    except RuntimeError:
+    except RuntimeError as error:
+        if is_our_own(error):
+            raise
         return True
     return False
 

@@ -146,6 +146,34 @@ def copied(sample: Any) -> Any:
     return rebuilt(sample, lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.copy(leaf))
 
 
+def blank(sample: Any) -> Any:
+    """A sample of the same shapes that holds next to none of its data: ones, and zeros where whole numbers were."""
+
+    def change(leaf: Any) -> Any:
+        if isinstance(leaf, list):
+            return list(map(change, leaf))
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.dtype != torch.bool:
+            return torch.ones_like(leaf) if leaf.is_floating_point() or leaf.is_complex() else leaf.clamp(0, 1)
+        if isinstance(leaf, (np.ndarray, np.number)) and leaf.dtype.kind in "iuf":
+            return leaf.clip(1 if leaf.dtype.kind == "f" else 0, 1)
+        return 1.0 if type(leaf) is float else min(max(leaf, 0), 1) if type(leaf) is int else copied(leaf)
+
+    return rebuilt(sample, change)
+
+
+def same_leaves(one: Any, other: Any) -> bool:
+    """Whether two samples or batches hold the same values, NaN included."""
+    ours, theirs = list(leaves(one)), list(leaves(other))
+    return len(ours) == len(theirs) and all(map(_same_values, ours, theirs))
+
+
+def _same_values(one: Any, other: Any) -> bool:
+    left, right = _as_tensor(one), _as_tensor(other)
+    if left is None or right is None:
+        return not isinstance(one, (str, bytes)) or one == other
+    return _equal(left, right) or _equal(left.nan_to_num(), right.nan_to_num())
+
+
 def variant(sample: Any) -> Any:
     """Another valid sample with other content, and the same shapes, masks and counts of labels."""
 

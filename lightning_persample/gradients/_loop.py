@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_persample.data._micro_batches import NOT_COLLATED, collate
+from lightning_persample.data._micro_batches import NOT_COLLATED, collate, is_our_own
 from lightning_persample.data._samples import copied
 from lightning_persample.gradients._objective import Objective, dry_run
 from lightning_persample.gradients.graph._classify import MEAN_LOSSES
@@ -65,7 +65,7 @@ def loss_alone(
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        if type(error).__module__.startswith("lightning_persample") or not _runs_on_two(objective, sample):
+        if is_our_own(error) or not _runs_on_two(objective, sample):
             raise
         norms = ModelIndex.of(objective.model).batch_norms
         fix = (

@@ -94,7 +94,7 @@ class Runner:
 
     def check(self, samples: Sequence[Any]) -> None:
         """Check on a few of these uncollated samples now."""
-        self.remark(samples[0])
+        self._remark(samples[0])
         while not self._looping:
             try:
                 self._passes.check(self.objective, self._graph, samples)
@@ -120,7 +120,7 @@ class Runner:
 
     def parts(self, micro: MicroBatch) -> Iterator[MicroBatchGradients]:
         """The micro-batch's gradients, made as they are asked for: on the loop, one sample's at a time."""
-        self.remark(micro.samples[0])
+        self._remark(micro.samples[0])
         if len(micro.samples) > 1 and not self._looping and self._graph.due():
             self.check(micro.samples)
         self._only_singles |= len(micro.samples) == 1
@@ -227,13 +227,19 @@ class Runner:
         few = pick(samples, self.objective.collate_fn, min(_FEW, self._max_count or _FEW))
         return bool(few) and learns_only_from_batches(self.objective, few)
 
-    def remark(self, sample: Any) -> None:
+    def start_lazy_layers(self, sample: Any) -> None:
+        """Give lazy layers their first weights, which in a check would be constant draws."""
+        index = ModelIndex.of(self.objective.model)
+        if index.lazy and self._is_new("lazy"):
+            count = 1 + (self._shares and bool(index.batch_norms))
+            with dry_run(), untouched(self.objective.model), torch.enable_grad():
+                self.objective.evaluate(collate(self.objective.collate_fn, [copied(sample)] * count), count)
+
+    def _remark(self, sample: Any) -> None:
         """What is done once for a model, and what the user should know about it."""
+        self.start_lazy_layers(sample)
         index = ModelIndex.of(self.objective.model)
         shares = self._shares and bool(index.batch_norms)
-        if index.lazy and self._is_new("lazy"):  # In a check, they would get constant draws for weights.
-            with dry_run(), untouched(self.objective.model), torch.enable_grad():
-                self.objective.evaluate(collate(self.objective.collate_fn, [copied(sample)] * (1 + shares)), 1 + shares)
         if index.compiled and self._is_new("compiled"):
             warnings.warn(
                 "The model is under torch.compile, which hides its operations, so it runs uncompiled while "

@@ -17,6 +17,7 @@ from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.privacy._random import Randomness
 from lightning_persample.privacy._sampling import PoissonSampler, split_draw
 from lightning_persample.privacy.accounting._budget import Budget
+from lightning_persample.privacy.isolation._stateless import stateless
 
 _CHECKED_ITEMS = 16
 
@@ -60,9 +61,10 @@ class PoissonLoader(OpenLoader):
     ) -> None:
         self.batch_size: int = loader.batch_sampler.batch_size
         self.max_count = micro_batch_size or self.batch_size
-        self.split = partial(group, collate_fn=loader.collate_fn, max_count=self.max_count)
+        collate_fn = stateless(loader.collate_fn)
+        self.split = partial(group, collate_fn=collate_fn, max_count=self.max_count)
         # The user's generator is seeded in public, and the workers' seeds come from it.
-        super().__init__(loader, self.split, _Epochs(self._epoch), generator=None, in_order=True)
+        super().__init__(loader, self.split, _Epochs(self._epoch), collate_fn=collate_fn, generator=None, in_order=True)
         self.items, self.batching, self._budget, self._ranks = items, batching, budget, ranks
         self._randomness = Randomness(budget.settings.seed, ranks.rank)
         count, given = len(items.indices), budget.settings.expected_batch_size

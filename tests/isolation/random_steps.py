@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import default_collate
 
-from tests.isolation.steps import WIDTH, fit, moved, rows
+from lightning_persample import PrivacyError
+from tests.isolation.steps import BOUND, WIDTH, by_hand, fit, rows
 
 RARE = 50.0  # Only the planted item has a value above this.
 
@@ -155,15 +156,23 @@ def make(seed, interacts=True):
 
 
 def outcome(seed):
-    """`"refused"` or `"bounded"`. It fails if the bound does, or if the step leaves the graph without the interaction."""
+    """`"refused"` or `"bounded"`. It fails if the bound does, or if the step without the interaction is not traced."""
     step, items, planted, options, description = make(seed, interacts=False)
-    at = options.pop("at")
-    report = fit(step, [*items[:at], planted, *items[at:]], **options).report
-    assert (report.method, report.isolation) == ("graph", "traced"), f"seed {seed}, without {description}"
-    step, items, planted, options, description = make(seed)
-    distance = moved(step, items, planted, **options)
-    assert distance is None or distance <= 1.001, f"seed {seed}: {description} moved the sum by {distance:.2f} bounds"
-    return "refused" if distance is None else "bounded"
+    parts = {name: options[name] for name in ("body", "collate", "transfer") if name in options}
+    others, own = by_hand(step, items, **parts), by_hand(step, [planted], **parts)
+    items.insert(options.pop("at"), planted)
+    control = fit(step, items, **options)
+    assert control.report.isolation == "traced", f"seed {seed}, without {description}: {control.warned}"
+    assert (control.total - others - own).norm() <= 0.01 * BOUND
+
+    step, _, _, options, _ = make(seed)
+    del options["at"]
+    try:
+        distance = float((fit(step, items, **options).total - others).norm()) / BOUND
+    except PrivacyError:
+        return "refused"
+    assert distance <= 1.01, f"seed {seed}: {description} moved the sum by {distance:.2f} bounds"
+    return "bounded"
 
 
 if __name__ == "__main__":

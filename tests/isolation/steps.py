@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import lightning as L
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from lightning_persample import PrivacyError, PrivacyReport
 from tests.plugin.parts import private, trainer
@@ -66,6 +66,17 @@ def moved(step, items, extra, at=31, **options):
     except PrivacyError:
         return None
     return float((with_it.total - without.total).norm()) / BOUND
+
+
+def by_hand(step, items, collate=None, transfer=None, body=None):
+    """The sum of the items' own gradients, each clipped."""
+    model, total = Model(step, body=body), 0
+    for item in items:
+        batch = (collate(model) if collate else default_collate)([item])
+        loss = step(model, *(transfer(model, batch) if transfer else batch))
+        gradient = torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(model.parameters()))])
+        total += gradient.double() * (BOUND / gradient.norm()).clamp(max=1)
+    return total
 
 
 def rows(classes=2, count=63):

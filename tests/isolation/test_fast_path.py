@@ -1,7 +1,6 @@
 """Under privacy the suite's models stay on the graph method, with a trace behind each pass, and are right."""
 
 import pytest
-import torch
 from torch.utils.data import DataLoader
 
 from tests.gradients.architectures import ARCHITECTURES

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_persample import _torch
 from lightning_persample.gradients._errors import Mismatch
 from lightning_persample.gradients.check._sandbox import Sandbox
 from lightning_persample.gradients.forms._micro_batch import LoopGradient, MicroBatchGradients
@@ -47,14 +48,13 @@ def first_mismatch(
     sandbox: Sandbox, run: Run, samples: Sequence[Any], shares: bool, summed: bool
 ) -> tuple[int, Mismatch] | None:
     """How many parameters differ, and the worst. It tests what training uses: the norms and the weighted sums."""
-    part, parameters = run.part, run.reading.forward.parameters
+    part = run.part
     if run.outcome.mixed:
         return 0, Mismatch("some rows of the graph belong to several samples", "Keep the samples apart.")
     for rows, weight, gradients in _references(sandbox, run, samples, shares, summed):
-        expected = LoopGradient(0, parameters, gradients).squared_norms[0].sqrt()
+        expected, error = _errors(run, gradients, rows, weight)
         if not bool(expected.isfinite().all()):
             continue
-        error = torch.stack([_residual(run, name, gradients, rows, weight) for name in parameters])
         excess = error / (TOLERANCE * expected + _ROUNDING * expected.norm()).clamp_(min=torch.finfo(error.dtype).tiny)
         if not shares:
             off = (part.squared_norms[rows][0].sum().sqrt() - expected.norm()).abs()
@@ -70,28 +70,27 @@ def first_mismatch(
 
 def roughly_agrees(sandbox: Sandbox, run: Run, samples: Sequence[Any], rows: Sequence[int]) -> bool:
     """Whether these rows' gradients are the loop's, as far as the precision of training can tell."""
-    parameters = run.reading.forward.parameters
     tolerance = _IN_HALF_PRECISION if sandbox.ran_in_half_precision else _IN_FULL_PRECISION
     for row in rows:
-        gradients = sandbox.gradient([samples[row]])
-        size = LoopGradient(0, parameters, gradients).squared_norms.sum()
-        error = (
-            torch.stack([_residual(run, name, gradients, slice(row, row + 1), 1.0) for name in parameters])
-            .square()
-            .sum()
-        )
-        if bool(size.isfinite() & ~(error <= tolerance**2 * size)):
+        expected, error = _errors(run, sandbox.gradient([samples[row]]), slice(row, row + 1), 1.0)
+        if bool(expected.norm().isfinite() & ~(error.norm() <= tolerance * expected.norm())):
             return False
     return not run.outcome.mixed
 
 
+def _errors(run: Run, gradients: dict[str, Tensor], rows: slice, weight: float) -> tuple[Tensor, Tensor]:
+    """For each parameter: the norm of its ordinary gradient, and how far the weighted rows of a run are from that."""
+    parameters = run.reading.forward.parameters
+    with _torch.without_dispatch_modes(), full_precision(run.part.squared_norms.device):
+        expected = LoopGradient(0, parameters, gradients).squared_norms[0].sqrt()
+        return expected, torch.stack([_residual(run, name, gradients, rows, weight) for name in parameters])
+
+
 def _residual(run: Run, name: str, gradients: dict[str, Tensor], rows: slice, weight: float) -> Tensor:
-    """How far the weighted rows of a run are from one parameter's ordinary gradient, which is used up."""
     residual, like = gradients.pop(name, None), run.part.squared_norms
     if name in run.part.forms:
         residual = torch.zeros_like(run.reading.forward.parameters[name]) if residual is None else residual
         residual = wide(residual).clone(memory_format=torch.contiguous_format)
         form = run.part.forms[name].select(rows)
-        with full_precision(residual.device):
-            form.add_to(residual, residual.new_full((len(form),), -weight))
+        form.add_to(residual, residual.new_full((len(form),), -weight))
     return like.new_zeros(()) if residual is None else squared_norms(residual[None])[0].sqrt().to(like)

@@ -39,7 +39,7 @@ def failure_of(trace: Trace, batch_norms: Sequence[str] = ()) -> Unsupported | N
 def mixing(finding: Finding, batch_norms: Sequence[str] = ()) -> Mixing:
     if batch_norms:
         cause = f"the samples of a batch affect each other, through BatchNorm at '{batch_norms[0]}'"
-        return Mixing(cause, "Use replace_batch_norm(model).")
+        return Mixing(cause, "Use replace_batch_norm(model), or keep its statistics with freeze=True.")
     return Mixing(f"the samples of a batch affect each other, in {finding}", _EACH_ALONE)
 
 

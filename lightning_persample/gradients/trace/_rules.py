@@ -258,10 +258,8 @@ def bilinear(op: Operation) -> Words:
 
 # Layers that keep the entries along their first axis apart
 
-_BY_ROW = frozenset(
-    "self input grad_output grad_out grid query key value attn_mask attn_bias input_gates hidden_gates hx cx indices "
-    "mean rstd".split()
-)
+_BY_ROW = {"self", "input", "grad_output", "grad_out", "grid", "indices", "mean", "rstd"}
+_BY_ROW |= {"query", "key", "value", "attn_mask", "attn_bias", "input_gates", "hidden_gates", "hx", "cx"}
 
 
 @rule(

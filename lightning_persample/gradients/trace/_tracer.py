@@ -39,7 +39,7 @@ from lightning_persample.model._generators import GeneratorStates
 
 # These read their arguments inside, but only to check them or to find each sample's own rows.
 _READ_INSIDE = frozenset(
-    ["ctc_loss", "gaussian_nll_loss", "embedding_bag", "repeat_interleave", "_pack_padded_sequence"]
+    "ctc_loss gaussian_nll_loss embedding_bag repeat_interleave _pack_padded_sequence".split()
 )
 
 

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from lightning_persample.data._micro_batches import MicroBatch
+from lightning_persample.data._micro_batches import MicroBatch, collate
+from lightning_persample.data._samples import copied
 from lightning_persample.gradients._errors import MethodError, SamplesMixError
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients._runner import NOTHING_ALONE, Runner
 from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
+from lightning_persample.model._generators import GeneratorStates
 from lightning_persample.model._held import HeldState, take_ownership
 from lightning_persample.model._index import indexed
 from lightning_persample.privacy._errors import PrivacyError, refuse
@@ -67,10 +69,15 @@ class IsolatedGradients:
         take_ownership(objective.model)
         runner.objective, self._guard = objective, StateGuard(objective, samples)
         with _refusing(), indexed(objective.model):
-            runner.remark(samples[0])
-            self._guard.begin_step()  # First, since state that follows the data also makes samples mix.
-            self._passes.begin_fit(objective, samples)
-            runner.check(samples)
+            for sample in samples:  # Not as dry runs, so that a collate function which keeps state is refused.
+                with GeneratorStates().put_back():
+                    collate(objective.collate_fn, [copied(sample)])
+            runner.start_lazy_layers(samples[0])
+            self._passes.begin_fit(samples)
+            with self._passes.state.first_calls(objective):
+                self._guard.begin_step()  # First, since state that follows the data also makes samples mix.
+                self._passes.state.check(objective)
+                runner.check(samples)
             if runner.method == "loop" and runner.learns_nothing_alone(samples):
                 refuse([NOTHING_ALONE])
             if runner.method == "graph" and self._max_count > 1:

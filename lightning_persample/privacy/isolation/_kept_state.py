@@ -4,7 +4,8 @@ A tensor that holds an earlier call's data is seen by the watch when it reaches 
 followed, so where a step could keep any, a fixed item is run again between its calls, and must compute the same.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from lightning_persample.data._micro_batches import collate
-from lightning_persample.data._samples import copied
+from lightning_persample.data._samples import blank, copied
 from lightning_persample.gradients._objective import Objective, dry_run
 from lightning_persample.gradients.graph._forward import plain_operations
 from lightning_persample.gradients.trace._call import Call
@@ -35,6 +36,7 @@ class _Probe:
     call: Call
     loss: float | None
     generators: GeneratorStates
+    item: Any
 
 
 class KeptState:
@@ -50,6 +52,16 @@ class KeptState:
         self._counters: dict[Place, Any] = {}  # With their values at the start of the step.
         self._start: tuple[Snapshot, _Probe] | None = None
         self._signatures: set[Hashable] = set()
+
+    @contextmanager
+    def first_calls(self, objective: Objective) -> Iterator[None]:
+        """For the very first calls of the loss, whose fixed items could leave state that nothing later changes."""
+        stand_in, first = blank(self._items[0]), None
+        with suppress(Exception):  # Not every step takes made-up data.
+            first = self._probe(objective, item=stand_in)
+        yield
+        if first is not None:
+            self._compare(objective, first)
 
     def check(self, objective: Objective) -> None:
         """Try a few calls in a row, before the first step."""
@@ -123,7 +135,7 @@ class KeptState:
         for (module, name), value in self._counters.items():
             setattr(module, name, value)
 
-    def _probe(self, objective: Objective, like: _Probe | None = None) -> _Probe:
+    def _probe(self, objective: Objective, like: _Probe | None = None, item: Any = None) -> _Probe:
         """Run the fixed item. `like` gives it an earlier run's draws and reads, so that rounding changes nothing."""
         with untouched(objective.model):
             generators = (
@@ -131,7 +143,8 @@ class KeptState:
             )
             generators.restore()
             replies = like.call.watch.reads if like else ()
-            return _Probe(*_run(objective, self._memory.afresh(), self._items[:1], replies), generators)
+            item = like.item if like else self._items[0] if item is None else item
+            return _Probe(*_run(objective, self._memory.afresh(), [item], replies), generators, item)
 
     def _changed(self, objective: Objective, first: _Probe) -> _Probe | None:
         now = self._probe(objective, first)
@@ -167,7 +180,7 @@ def _run(
     objective: Objective, memory: Memory, samples: Sequence[Any], replies: Sequence[Read] = ()
 ) -> tuple[Call, float | None]:
     samples = [copied(sample) for sample in samples]
-    with GeneratorStates().put_back():
+    with dry_run(), GeneratorStates().put_back():
         batch = collate(objective.collate_fn, samples)
         call = Call.watching(memory, Collation.of(objective.collate_fn, samples, batch), replies)
     with dry_run(), torch.enable_grad(), plain_operations(ModelIndex.of(objective.model)):

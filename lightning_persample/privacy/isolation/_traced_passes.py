@@ -22,7 +22,7 @@ from lightning_persample.gradients._loop import loss_alone
 from lightning_persample.gradients._objective import Objective, dry_run
 from lightning_persample.gradients._passes import Passes
 from lightning_persample.gradients.check._checker import traits_of
-from lightning_persample.gradients.check._diagnosis import failure_of, shared_draw, undecided
+from lightning_persample.gradients.check._diagnosis import failure_of, mixing, shared_draw, undecided
 from lightning_persample.gradients.check._fixed_randomness import USUAL_LEVEL
 from lightning_persample.gradients.check._sample_choice import pick
 from lightning_persample.gradients.check._sandbox import sandbox
@@ -80,7 +80,8 @@ class TracedPasses(Passes):
         self._accepts_undecided, self._max_count, self._undo_writes = accepts_undecided, max_count, undo_writes
         self._memory = Memory()
         self.state = KeptState(self._memory, ())
-        self._items: Sequence[Any] = ()
+        self._all_items: Sequence[Any] = ()
+        self._items: Sequence[Any] = ()  # The first and the last of those.
         self._covered: dict[Hashable, _Covered] = {}
         self._operations: set[Hashable] = set()  # Those that have been compared at full size.
         self._comparisons = self._largest = 0
@@ -94,10 +95,9 @@ class TracedPasses(Passes):
         self.undecided = False  # Whether one has gone there although its trace could not decide.
         self.padded = False
 
-    def begin_fit(self, objective: Objective, items: Sequence[Any]) -> None:
-        self._items = [items[0], *items[1:][-1:]]
+    def begin_fit(self, items: Sequence[Any]) -> None:
+        self._all_items, self._items = items, [items[0], *items[1:][-1:]]
         self.state = KeptState(self._memory, self._items)
-        self.state.check(objective)
 
     def alone(self, objective: Objective, sample: Any, batch: Any) -> Tensor | None:
         self.state.before_call(objective)
@@ -217,7 +217,8 @@ class TracedPasses(Passes):
     def _collation(
         self, objective: Objective, samples: Sequence[Any], batch: Any, before: GeneratorStates
     ) -> Collation:
-        collation = Collation.of(objective.collate_fn, samples, batch)
+        with dry_run():
+            collation = Collation.of(objective.collate_fn, samples, batch)
         if UNEXPLAINED in collation.accounts and before.drew():
             if collation.ragged not in self._placements:
                 with sandbox(objective, USUAL_LEVEL, None) as fixed:
@@ -329,11 +330,18 @@ class TracedPasses(Passes):
         if trace.worst.kind is Kind.UNDECIDED and self._accepts_undecided:
             raise FunctionOfSums(str(trace.first(Kind.FUNCTION_OF_SUMS)), trace.sums)
         if trace.worst.kind in (Kind.MIX, Kind.STATISTIC) and not isinstance(failure, Mixing):
-            try:  # If ordinary samples change each other, the interaction is part of the model.
-                graph.check(objective, traced.samples)
-            except Unsupported as found:
-                failure = found if isinstance(found, Mixing) else failure
+            # If ordinary samples change each other, the interaction is part of the model. One half may hold a rare one.
+            halves = [half for half in (self._all_items[::2], self._all_items[1::2]) if len(half) > 1]
+            if all(self._mix(objective, graph, half) for half in halves or [traced.samples]):
+                failure = mixing(trace.worst)
         raise failure
+
+    def _mix(self, objective: Objective, graph: CheckedGraph, samples: Sequence[Any]) -> bool:
+        try:
+            graph.check(objective, samples)
+        except Unsupported as failure:
+            return isinstance(failure, Mixing)
+        return False
 
     def _look_for_shared_draws(self, objective: Objective, samples: Sequence[Any], attempt: _Pass) -> None:
         in_python = (
