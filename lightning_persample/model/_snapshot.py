@@ -19,9 +19,7 @@ from lightning_persample.model._index import ModelIndex
 # Hooks, parameters and submodules. A lazy module changes these once, and for good.
 _STRUCTURE = frozenset(vars(nn.Module())) - {"training"}
 # Objects of these packages lead to the whole run, and no step keeps its own state in them.
-_FRAMEWORKS = frozenset(
-    "builtins torch lightning pytorch_lightning lightning_persample logging wandb".split()
-)
+_FRAMEWORKS = frozenset("builtins torch lightning pytorch_lightning lightning_persample logging wandb".split())
 _MOST_ITEMS = 10_000  # Of a container in an object, beyond which it is taken for a dataset's.
 
 

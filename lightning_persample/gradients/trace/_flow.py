@@ -27,9 +27,7 @@ from lightning_persample.gradients.trace._labels import (
 )
 from lightning_persample.gradients.trace._rules import Meeting, Operation, bits, everything, rule_for
 
-_LINEAR = frozenset(
-    "add sub rsub neg sum mean _to_copy clone copy cat stack select_backward".split()
-)
+_LINEAR = frozenset("add sub rsub neg sum mean _to_copy clone copy cat stack select_backward".split())
 _KINDS = {
     Meeting.SUM: Kind.SUM,
     Meeting.POOL: Kind.FUNCTION_OF_SUMS,

@@ -13,12 +13,8 @@ from torch import Tensor
 from lightning_persample.gradients.trace._findings import calling_frames, calling_place, package_of
 from lightning_persample.gradients.trace._values import DATA, KEPT, Value
 
-_SHOWING = frozenset(
-    "log log_dict print info debug warning set_postfix set_description".split()
-)
-_FORMATTING = frozenset(
-    "float int round str format dict".split()
-)
+_SHOWING = frozenset("log log_dict print info debug warning set_postfix set_description".split())
+_FORMATTING = frozenset("float int round str format dict".split())
 
 
 class Use(Enum):

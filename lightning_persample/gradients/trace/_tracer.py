@@ -38,9 +38,7 @@ from lightning_persample.gradients.trace._watch import Watch
 from lightning_persample.model._generators import GeneratorStates
 
 # These read their arguments inside, but only to check them or to find each sample's own rows.
-_READ_INSIDE = frozenset(
-    "ctc_loss gaussian_nll_loss embedding_bag repeat_interleave _pack_padded_sequence".split()
-)
+_READ_INSIDE = frozenset("ctc_loss gaussian_nll_loss embedding_bag repeat_interleave _pack_padded_sequence".split())
 
 
 @dataclass

@@ -48,15 +48,9 @@ _DRAWS = frozenset(
     "rand randn randint randperm rand_like randn_like randint_like bernoulli normal uniform multinomial "
     "exponential random poisson _standard_gamma _sample_dirichlet".split()
 )
-_OVERWRITES = frozenset(
-    "copy zero fill set normal uniform bernoulli data".split()
-)
-_IN_PLACE = frozenset(
-    "setitem iadd isub imul itruediv idiv ifloordiv imod ipow iand ior ixor imatmul".split()
-)
-_HOOKS = frozenset(
-    "register_hook register_post_accumulate_grad_hook".split()
-)
+_OVERWRITES = frozenset("copy zero fill set normal uniform bernoulli data".split())
+_IN_PLACE = frozenset("setitem iadd isub imul itruediv idiv ifloordiv imod ipow iand ior ixor imatmul".split())
+_HOOKS = frozenset("register_hook register_post_accumulate_grad_hook".split())
 
 
 @lru_cache(maxsize=4096)
