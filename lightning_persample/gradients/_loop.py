@@ -114,7 +114,9 @@ def warn_of_class_weights(loss: Tensor | None) -> None:
         if weighted_mean and node._saved_target.numel() == 1:
             warnings.warn(
                 "The class weights of this mean loss have no effect: on one sample, a weighted mean divides by "
-                'the very weight that it multiplied by. Use reduction="none", and take the plain mean of that.',
+                'the very weight that it multiplied by. Use reduction="none", and take the plain mean of that. '
+                "Clipping removes such a weight too, so in private training draw rare classes more often, with a "
+                "WeightedRandomSampler.",
                 stacklevel=2,
             )
             return

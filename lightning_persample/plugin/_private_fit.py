@@ -6,16 +6,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
 from lightning_persample._twins import twin_for
 from lightning_persample.data._dataset_indices import read_indices
 from lightning_persample.data._logical_batch import LogicalBatch, placeholder
-from lightning_persample.data._samples import copied
+from lightning_persample.data._micro_batches import MicroBatch
+from lightning_persample.data._samples import blank, copied
 from lightning_persample.distributed._sum import average_gradients
-from lightning_persample.gradients._objective import Objective
+from lightning_persample.gradients._objective import Objective, dry_run
+from lightning_persample.gradients.trace._tracer import definition
+from lightning_persample.model._generators import GeneratorStates
 from lightning_persample.model._held import HeldState
 from lightning_persample.model._index import indexed
 from lightning_persample.plugin import _lightning, _patches, _refusals
@@ -39,6 +42,9 @@ from lightning_persample.privacy._raw_gradients import GradientGuard
 from lightning_persample.privacy._state import PrivacyState
 from lightning_persample.privacy._training import PrivateTraining
 from lightning_persample.privacy.accounting._budget import Plan
+from lightning_persample.privacy.isolation._stateless import call_statelessly
+
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 class PrivateFit:
@@ -135,8 +141,26 @@ class PrivateFit:
         """What Lightning and its batch hooks get. It is a copy, so nothing that they do to it reaches the step."""
         loader = self.training._loader
         if logical.micros and self._automatic:
+            self._try_transfer_hooks(logical.micros[0])
             return copied(logical.micros[0].batch)
         return placeholder(loader.collate_fn, loader.example)
+
+    def _try_transfer_hooks(self, micro: MicroBatch) -> None:
+        """Lightning runs them on this batch before the step, where what they keep of it would pass unnoticed."""
+        datamodule = vars(self.trainer)["datamodule"]
+        bases = (self._module, LightningModule), (datamodule, LightningDataModule)
+        owners = {own: twin_for(self._module, base) for own, base in bases}
+        hooks = [
+            getattr(own, name)
+            for name in _TRANSFER_HOOKS
+            for own, base in owners.items()
+            if is_overridden(name, own, base)
+        ]
+        if hooks:
+            with dry_run(), GeneratorStates([self._ranks.device]).put_back(), self._state_held():
+                transfer = partial(_lightning.to_device, self.trainer)
+                name = f"the hook at {definition(hooks[0])}"
+                call_statelessly(transfer, copied(micro.batch), blank(micro.batch), name, [self._ranks.device])
 
     @contextmanager
     def _state_held(self) -> Iterator[None]:

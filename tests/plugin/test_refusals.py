@@ -106,9 +106,16 @@ class Contrastive(Net):
         return F.cross_entropy(z @ self(batch[0] + 0.1).T, torch.arange(len(z)))
 
 
-@pytest.mark.parametrize("model", [Mixup, SometimesMixup, MixupOnTransfer, Contrastive])
+@pytest.mark.parametrize("model", [Mixup, SometimesMixup, MixupOnTransfer])
 def test_samples_that_affect_each_other(model):
     refused('method="loop"', model=model())
+
+
+@pytest.mark.parametrize("method", ["auto", "loop"])
+def test_a_loss_that_is_constant_on_one_sample_is_not_sent_to_the_loop(method):
+    with pytest.raises(PrivacyError, match=r"gradient of zero on one sample.*group of negatives") as refusal:
+        trainer(private(method=method)).fit(Contrastive(), loader())
+    assert 'method="loop"' not in str(refusal.value)
 
 
 def test_mixup_in_the_collate_function():

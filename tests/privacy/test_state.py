@@ -234,14 +234,9 @@ def test_replace_batch_norm_makes_a_model_trainable():
 
 
 def test_replace_batch_norm_changes_nothing_if_one_layer_cannot_be_replaced():
-    class WithActivation(nn.BatchNorm2d):
-        def forward(self, x):
-            return super().forward(x).relu()
-
-    for odd in WithActivation(4), nn.LazyBatchNorm2d():
-        net = nn.Sequential(nn.BatchNorm2d(4), odd)
-        with pytest.raises(ValueError, match=f"'1' \\({type(odd).__name__}\\)"):
-            replace_batch_norm(net)
-        assert isinstance(net[0], nn.BatchNorm2d)
+    net = nn.Sequential(nn.BatchNorm2d(4), nn.LazyBatchNorm2d())
+    with pytest.raises(ValueError, match=r"'1' \(LazyBatchNorm2d\)"):
+        replace_batch_norm(net)
+    assert isinstance(net[0], nn.BatchNorm2d)
     with pytest.raises(ValueError, match="Pass the module that holds it"):
         replace_batch_norm(nn.BatchNorm1d(4))

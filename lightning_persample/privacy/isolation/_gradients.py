@@ -68,12 +68,12 @@ class IsolatedGradients:
         refuse(state_problems(objective.model))
         take_ownership(objective.model)
         runner.objective, self._guard = objective, StateGuard(objective, samples)
-        with _refusing(), indexed(objective.model):
+        with self._refusing(), indexed(objective.model):
             for sample in samples:  # Not as dry runs, so that a collate function which keeps state is refused.
                 with GeneratorStates().put_back():
                     collate(objective.collate_fn, [copied(sample)])
             runner.start_lazy_layers(samples[0])
-            self._passes.begin_fit(samples)
+            self._passes.begin_fit(samples, self._guard.holding)
             with self._passes.state.first_calls(objective):
                 self._guard.begin_step()  # First, since state that follows the data also makes samples mix.
                 self._passes.state.check(objective)
@@ -91,7 +91,7 @@ class IsolatedGradients:
 
     def of(self, micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatchGradients]:
         """The gradients of these samples, a few at a time. Drop each before asking for the next."""
-        with _refusing(), self._guard.holding() as self._held:
+        with self._refusing(), self._guard.holding() as self._held:
             try:
                 for micro in micro_batches:
                     yield from self._runner.parts(micro)
@@ -107,10 +107,11 @@ class IsolatedGradients:
         if self._held is not None:
             self._guard.verify(self._held)
 
-
-@contextmanager
-def _refusing() -> Iterator[None]:
-    try:
-        yield
-    except (SamplesMixError, MethodError) as error:
-        raise PrivacyError(str(error)) from None
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except (SamplesMixError, MethodError) as error:
+            # A step that turns out to mix samples casts doubt on what was only compared in its earlier passes.
+            self._passes.unsound |= self._passes.used and isinstance(error, SamplesMixError)
+            raise PrivacyError(str(error)) from None

@@ -4,8 +4,8 @@ A tensor that holds an earlier call's data is seen by the watch when it reaches 
 followed, so where a step could keep any, a fixed item is run again between its calls, and must compute the same.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from lightning_persample.gradients.trace._collation import Collation
 from lightning_persample.gradients.trace._reads import Read, Use
 from lightning_persample.gradients.trace._values import Memory
 from lightning_persample.model._generators import GeneratorStates
-from lightning_persample.model._held import HeldState, Place
+from lightning_persample.model._held import Place
 from lightning_persample.model._index import ModelIndex
 from lightning_persample.model._snapshot import Snapshot, untouched
 from lightning_persample.privacy._errors import refuse
@@ -42,12 +42,14 @@ class _Probe:
 class KeptState:
     """Refuses a step whose calls affect each other. `items` are fixed items of the dataset.
 
+    What is written to parameters and buffers inside `holding()` is undone.
+
     A loss may depend on a plain attribute that counts calls. That is put back after each call, and advances once a
     step, whatever was drawn.
     """
 
-    def __init__(self, memory: Memory, items: Sequence[Any]) -> None:
-        self._memory, self._items = memory, items
+    def __init__(self, memory: Memory, items: Sequence[Any], holding: Callable[[], Any] = nullcontext) -> None:
+        self._memory, self._items, self._holding = memory, items, holding
         self.compares = False  # Whether the step could keep Python numbers.
         self._counters: dict[Place, Any] = {}  # With their values at the start of the step.
         self._start: tuple[Snapshot, _Probe] | None = None
@@ -66,15 +68,18 @@ class KeptState:
     def check(self, objective: Objective) -> None:
         """Try a few calls in a row, before the first step."""
         with untouched(objective.model) as start:
-            self._counters, before = {}, _numbers(objective.model)
-            self.compares = self._call_once(objective, self._items[-1]).can_keep_numbers
+            self._counters = {}
+            afterwards = []
+            for item in self._items:
+                self.compares |= self._call_once(objective, item).can_keep_numbers
+                afterwards.append(_numbers(objective.model))
+                start.restore()
+            before = {place: getattr(*place, None) for place in afterwards[0]}
+            moved = {at: old for at, old in before.items() if type(old) in (int, float) and old != afterwards[0][at]}
+            self.compares |= bool(moved)
             counters = {
-                place: before[place]
-                for place, now in _numbers(objective.model).items()
-                if before.get(place, now) != now
+                at: old for at, old in moved.items() if len({each.get(at) for each in afterwards}) < len(afterwards)
             }
-            start.restore()
-            self.compares |= bool(counters)
             first = self._probe(objective)
             if counters and self._after_calls(objective, first) is not None:
                 self._counters = counters
@@ -89,11 +94,8 @@ class KeptState:
         return self._changed(objective, first)
 
     def _call_once(self, objective: Objective, item: Any) -> Call:
-        held = HeldState(objective.model)
-        try:
+        with self._holding():
             return _run(objective, self._memory, [item])[0]
-        finally:
-            held.undo()
 
     def begin_step(self) -> None:
         self._start, self._signatures = None, set()

@@ -3,7 +3,7 @@
 They run ahead of the step, and in workers, so each call is checked where it is made.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +15,14 @@ from lightning_persample.model._generators import GeneratorStates
 from lightning_persample.privacy._errors import refuse
 
 
-def call_statelessly(function: Callable[[Any], Any], given: Any, stand_in: Any, name: Callable[[], str]) -> Any:
+def call_statelessly(
+    function: Callable[[Any], Any], given: Any, stand_in: Any, name: str, devices: Sequence[Any] = ()
+) -> Any:
     """`function(given)`, refused if it changes what the function makes of `stand_in`, which holds no data."""
-    generators = GeneratorStates()
+    generators = GeneratorStates(devices)
 
     def probe() -> Any:
-        with GeneratorStates().put_back():
+        with GeneratorStates(devices).put_back():
             generators.restore()
             try:
                 return copied(function(copied(stand_in)))
@@ -32,7 +34,7 @@ def call_statelessly(function: Callable[[Any], Any], given: Any, stand_in: Any, 
     if not same_leaves(before, after) and (same_leaves(after, again := probe()) or same_leaves(again, probe())):
         refuse(
             [
-                f"What {name()} gives for a sample depends on the samples before it, so one item can move the "
+                f"What {name} gives for a sample depends on the samples before it, so one item can move the "
                 "gradients of many. Keep no running statistic or queue in it: take such values from public data."
             ]
         )
@@ -50,10 +52,8 @@ class _StatelessCollate:
     def __call__(self, samples: list[Any]) -> Any:
         if is_dry_run() or not samples:
             return self.func(samples)
-        return call_statelessly(self.func, samples, [blank(samples[0])], self._described)
-
-    def _described(self) -> str:
-        return f"the collate function at {definition(self.func)}"
+        name = f"the collate function at {definition(self.func)}"
+        return call_statelessly(self.func, samples, [blank(samples[0])], name)
 
 
 def stateless(collate_fn: Collate) -> Collate:

@@ -95,9 +95,9 @@ class TracedPasses(Passes):
         self.undecided = False  # Whether one has gone there although its trace could not decide.
         self.padded = False
 
-    def begin_fit(self, items: Sequence[Any]) -> None:
+    def begin_fit(self, items: Sequence[Any], holding: Callable[[], Any]) -> None:
         self._all_items, self._items = items, [items[0], *items[1:][-1:]]
-        self.state = KeptState(self._memory, self._items)
+        self.state = KeptState(self._memory, self._items, holding)
 
     def alone(self, objective: Objective, sample: Any, batch: Any) -> Tensor | None:
         self.state.before_call(objective)
