@@ -1,10 +1,14 @@
 """``lightning-persample plan`` and ``lightning-persample report``, which need no model and write no file."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning_persample.privacy._errors import PrivacyError
+from lightning_persample.privacy.accounting._entry import most_bands
+from lightning_persample.privacy.accounting._ledger import Ledger
 from lightning_persample.privacy.accounting._planning import PrivacyPlan, plan_privacy
+from lightning_persample.privacy.bands._choice import errors_by_bands
 from lightning_persample.privacy.reporting._paragraph import rounded_up
 from lightning_persample.privacy.reporting._report import PrivacyReport
 
@@ -12,10 +16,10 @@ from ._errors import ConfigError
 
 _PLAN_USAGE = """\
 usage: lightning-persample plan dataset_size=N expected_batch_size=B delta=D
-           (epochs=E | steps=S) (target_epsilon=T | noise_multiplier=M)
+           (epochs=E | steps=S) (target_epsilon=T | noise_multiplier=M) [bands=K]
 
 Prints the noise that a target epsilon needs, or the epsilon that a multiplier gives, and the same for other batch
-sizes. For example:
+sizes. Then it shows what correlated noise would gain. For example:
 
   lightning-persample plan dataset_size=60000 expected_batch_size=512 delta=1e-5 epochs=20 target_epsilon=3"""
 _REPORT_USAGE = """\
@@ -23,7 +27,7 @@ usage: lightning-persample report PATH [delta=D]
 
 Prints the page to sign, in Markdown, for a checkpoint or a run folder. delta= replaces the stored delta."""
 _REQUIRED = ("dataset_size", "expected_batch_size", "delta")
-_OPTIONAL = ("epochs", "steps", "target_epsilon", "noise_multiplier")
+_OPTIONAL = ("epochs", "steps", "target_epsilon", "noise_multiplier", "bands")
 _BATCH_FACTORS = (0.25, 0.5, 1, 2, 4)
 _ROW = "{:>12} {:>10} {:>17} {:>9} {:>18}"
 
@@ -47,10 +51,11 @@ def _plan(arguments: Sequence[str]) -> None:
     if missing := [name for name in _REQUIRED if name not in settings]:
         raise ValueError(f"plan needs {' and '.join(missing)}.")
     plan, chosen, delta = plan_privacy(**settings), settings["expected_batch_size"], settings["delta"]
-    size = settings["dataset_size"]
+    size, bands = settings["dataset_size"], int(settings.get("bands", 1))
+    banded = f" and {bands} bands" if bands > 1 else ""
     print(
-        f"{plan.steps} steps at sample rate {plan.sample_rate:.4g} with noise multiplier {plan.noise_multiplier:.4g} "
-        f"spend epsilon {rounded_up(plan.epsilon)} at delta {delta:g}."
+        f"{plan.steps} steps at sample rate {plan.sample_rate:.4g} with noise multiplier {plan.noise_multiplier:.4g}"
+        f"{banded} spend epsilon {rounded_up(plan.epsilon)} at delta {delta:g}."
     )
     if delta * size >= 1:
         print("Delta is not below one over the dataset's size, so it allows whole items to be revealed.")
@@ -60,9 +65,26 @@ def _plan(arguments: Sequence[str]) -> None:
         try:
             row = _row(batch, plan if own else plan_privacy(**settings | {"expected_batch_size": batch}))
         except PrivacyError:
-            row = _ROW.format(f"{batch:.10g}", "", "none is enough", "", "")
+            why = "too many bands" if bands > most_bands(batch / size) else "none is enough"
+            row = _ROW.format(f"{batch:.10g}", "", why, "", "")
         print(row + ("  <- yours" if own else ""), flush=True)
     print("\nThe last column is the noise's deviation on each value of the mean gradient, in units of max_grad_norm.")
+    if bands > 1:
+        print("That is before it is correlated, which makes each step's noise larger and its running sum smaller.")
+    _print_bands(plan, delta)
+
+
+def _print_bands(plan: PrivacyPlan, delta: float) -> None:
+    errors = errors_by_bands(Ledger(), plan.epsilon, delta, plan.sample_rate, plan.steps)
+    if not math.isfinite(errors.get(1, math.inf)):
+        return
+    print("", f"{'bands':>12} {'error':>10}", sep="\n")
+    for bands, error in errors.items():
+        print(f"{bands:>12} {math.sqrt(error / errors[1]):>10.2f}")
+    print(
+        "\nThe error is the deviation of the noise's running sum, at this batch size and epsilon, over that of 1 band."
+        "\nb bands keep b - 1 vectors as large as the trainable parameters."
+    )
 
 
 def _row(batch: float, plan: PrivacyPlan) -> str:

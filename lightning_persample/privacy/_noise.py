@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_persample.distributed._sum import FlatSum
 from lightning_persample.privacy._random import Stream, keyed_generator
 
 _PAIR_BYTES = 12  # 64 bits for the radius and 32 for the angle
@@ -17,16 +18,18 @@ _ACCELERATOR_PAIRS = 1 << 21  # few enough copies and kernel launches
 
 @dataclass(frozen=True)
 class IndependentNoise:
-    """New Gaussian noise at every step. `multiplier` is a whole step's deviation over its sensitivity.
-
-    One object serves for as long as the plan stays the same, so a kind of noise may keep a history in it.
-    """
+    """New Gaussian noise at every step. `multiplier` is a whole step's deviation over its sensitivity."""
 
     multiplier: float
     secure: bool
+    bands = 1
+
+    def start(self, total: FlatSum, deviation: float, stream: Stream, step: int) -> None:
+        """Overwrite this rank's part of `total` with the noise of `step`."""
+        self.fill(total.owned, deviation, stream)
 
     def fill(self, flats: Sequence[Tensor], deviation: float, stream: Stream) -> None:
-        """Overwrite `flats` with one step's noise."""
+        """Overwrite `flats` with independent values."""
         for flat in flats:
             fill_normal(flat, deviation, stream, secure=self.secure)
 

@@ -65,6 +65,7 @@ class PrivacySettings:
     clipping_quantile: float = 0.5
     expected_batch_size: float | None = None
     total_steps: int | None = None
+    bands: int | str = 1
     statistics: str = "private"
     secure_noise: bool = False
     grouped: bool = False
@@ -82,6 +83,7 @@ class PrivacySettings:
         self._normalize("max_grad_norm", check_positive)
         self._normalize("clipping", check_choice, tuple(CLIPPERS))
         self._normalize("clipping_quantile", check_fraction)
+        self._normalize("bands", _check_bands)
         self._normalize("statistics", check_choice, STATISTICS_MODES)
         self._normalize("secure_noise", check_choice, (False, True))
         optional = {
@@ -123,6 +125,12 @@ def _check_name(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError(f'{name} must be a word for the report, such as "patient", found {type(value).__name__}.')
     return str(value)
+
+
+def _check_bands(name: str, value: Any) -> int | str:
+    if isinstance(value, str) and value == "auto":
+        return "auto"
+    return int(check_number(name, value, lambda x: x >= 1 and x.is_integer(), 'a whole number, 1 or more, or "auto"'))
 
 
 def _check_seed(name: str, value: Any) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from lightning_persample import PrivacyReport, plan_privacy
+from lightning_persample.privacy.bands._coefficients import running_error
 
 RELEASED = Path(__file__).parents[1] / "released" / "e12a5f4"
 PLAN = ["plan", "dataset_size=1e3", "expected_batch_size=400", "delta=1e-5", "epochs=2"]
@@ -14,7 +15,7 @@ PLAN = ["plan", "dataset_size=1e3", "expected_batch_size=400", "delta=1e-5", "ep
 @pytest.mark.parametrize("goal", [{"target_epsilon": 3}, {"noise_multiplier": 2}])
 def test_plan_prints_a_row_for_each_batch_size(command, goal):
     outcome = command(*PLAN, *(f"{key}={value}" for key, value in goal.items()))
-    rows = [line.split() for line in outcome.out.splitlines()[3:-2]]
+    rows = [line.split() for line in outcome.out.split("\n\n")[1].splitlines()[1:]]
     assert outcome.status == 0 and outcome.folder is None
     assert [row[0] for row in rows] == ["100", "200", "400", "800", "1000"] and rows[2][-1] == "yours"
     for batch, steps, noise, epsilon, on_the_mean, *_ in rows:
@@ -22,6 +23,16 @@ def test_plan_prints_a_row_for_each_batch_size(command, goal):
         assert int(steps) == plan.steps and plan.epsilon <= float(epsilon) <= 1.01 * plan.epsilon
         assert float(noise) == pytest.approx(plan.noise_multiplier, rel=1e-3)
         assert float(on_the_mean) == pytest.approx(plan.noise_multiplier / int(batch), rel=1e-2)
+
+
+def test_plan_takes_bands_and_shows_what_they_gain(command):
+    parts = command(*PLAN, "target_epsilon=8", "bands=2").out.split("\n\n")
+    settings = {"dataset_size": 1000, "expected_batch_size": 400, "delta": 1e-5, "epochs": 2, "target_epsilon": 8}
+    one, two = (plan_privacy(**settings, bands=bands).noise_multiplier for bands in (1, 2))
+    assert f"noise multiplier {two:.4g} and 2 bands" in parts[0] and parts[1].count("too many bands") == 2
+    errors = dict(line.split() for line in parts[3].splitlines()[1:])
+    assert errors.keys() == {"1", "2"} and errors["1"] == "1.00"
+    assert float(errors["2"]) == pytest.approx(two / one * (running_error(2, 6) / 3.5) ** 0.5, abs=0.01)
 
 
 @pytest.mark.parametrize(

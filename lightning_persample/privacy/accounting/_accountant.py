@@ -2,6 +2,7 @@
 
 The privacy loss distribution (PLD) gives the tightest bound, but its rounding errors are absolute, so they swamp a
 small delta. They are taken off delta, and where that leaves little, two looser bounds that work in logarithms compete.
+Entries come here through the ledger, which makes each an ordinary one, of one band.
 """
 
 import math
@@ -72,7 +73,7 @@ def epsilon(
             bounds.append(Bound(found))
     if group_size > 1:
         # As if every row were drawn whenever one is.
-        entries = tuple(Entry(min(group_size * rate, 1.0), noise / group_size, n) for rate, noise, n in entries)
+        entries = tuple(Entry(min(group_size * rate, 1.0), noise / group_size, n) for rate, noise, n, _ in entries)
     if not bounds or rounding > delta / 4:
         bounds.append(Bound(_renyi(entries, delta), RDP))
     return min(*bounds, Bound(_without_sampling(entries, delta), GAUSSIAN))
@@ -96,7 +97,7 @@ def attack_rates(entries: tuple[Entry, ...], false_positive_rates: Sequence[floa
 
 
 def _capped(entries: tuple[Entry, ...]) -> tuple[Entry, ...]:
-    return tuple(Entry(rate, min(noise, MOST_NOISE), steps) for rate, noise, steps in entries)
+    return tuple(Entry(rate, min(noise, MOST_NOISE), steps) for rate, noise, steps, _ in entries)
 
 
 def _rounding(entries: tuple[Entry, ...]) -> float:
@@ -105,7 +106,7 @@ def _rounding(entries: tuple[Entry, ...]) -> float:
 
 def _is_tractable(entries: tuple[Entry, ...], group_size: int) -> bool:
     """False if the mean privacy loss or the number of steps is so large that the PLD would take gigabytes."""
-    mean = sum(n * (group_size * rate / noise) ** 2 / 2 for rate, noise, n in entries)
+    mean = sum(n * (group_size * rate / noise) ** 2 / 2 for rate, noise, n, _ in entries)
     return mean < 2 * _MOST_PLD_EPSILON and sum(entry.steps for entry in entries) <= _MOST_PLD_STEPS
 
 
@@ -124,7 +125,7 @@ def _without_sampling(entries: tuple[Entry, ...], delta: float) -> float:
     """Steps that draw every item are together one Gaussian mechanism (Balle and Wang, arXiv 1805.06530)."""
     from dp_accounting import get_epsilon_gaussian
 
-    noise = sum(steps / noise**2 for _, noise, steps in entries) ** -0.5
+    noise = sum(steps / noise**2 for _, noise, steps, _ in entries) ** -0.5
     with np.errstate(divide="ignore"):
         # The root finder may stop on either side.
         return float(get_epsilon_gaussian(noise, delta)) * (1 + 1e-9) + 1e-11
@@ -134,7 +135,7 @@ def _renyi(entries: tuple[Entry, ...], delta: float) -> float:
     """Mironov et al., arXiv 1908.10530."""
     from dp_accounting.rdp import compute_epsilon
 
-    divergences = np.sum([steps * _step_divergences(rate, noise) for rate, noise, steps in entries], axis=0)
+    divergences = np.sum([steps * _step_divergences(rate, noise) for rate, noise, steps, _ in entries], axis=0)
     return float(compute_epsilon(_ORDERS, divergences, delta)[0])
 
 

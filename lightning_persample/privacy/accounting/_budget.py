@@ -16,7 +16,7 @@ from lightning_persample.privacy._settings import (
 )
 from lightning_persample.privacy.accounting._accountant import FINE, MOST_NOISE
 from lightning_persample.privacy.accounting._calibration import least_noise
-from lightning_persample.privacy.accounting._entry import Entry
+from lightning_persample.privacy.accounting._entry import Entry, refuse_too_many_bands
 from lightning_persample.privacy.accounting._ledger import Ledger
 
 # A plan that ends above this share of the target has used it up.
@@ -33,6 +33,7 @@ class Plan:
     last_step: int | None
     largest_rate: float | None = None
     """Where the items' rates differ, the one that is accounted."""
+    bands: int = 1
 
     @property
     def sample_rate(self) -> float:
@@ -40,7 +41,7 @@ class Plan:
 
     def entry(self, steps: int = 1) -> Entry:
         """What the ledger holds of `steps` steps under this plan."""
-        return Entry(self.sample_rate, self.noise_multiplier, steps)
+        return Entry(self.sample_rate, self.noise_multiplier, steps, self.bands)
 
 
 def read_plan(stored: Any) -> Plan | None:
@@ -53,6 +54,7 @@ def read_plan(stored: Any) -> Plan | None:
         check_non_negative("noise_multiplier", stored["noise_multiplier"]),
         None if stored["last_step"] is None else check_count("last_step", stored["last_step"], least=0),
         None if rate is None else check_number("largest_rate", rate, lambda x: 0 < x <= 1, "above 0 and at most 1"),
+        check_count("bands", stored.get("bands", 1)),
     )
 
 
@@ -116,13 +118,19 @@ class Budget:
         expected_batch_size: float,
         steps_left: int | None,
         largest_rate: float | None = None,
+        bands: int = 1,
     ) -> Plan:
-        """Fix the rate and the noise for a fit with `steps_left` steps to run, or `None` for no set length."""
+        """Fix the rate and the noise for a fit with `steps_left` steps to run, or `None` for no set length.
+
+        With `bands`, those steps make a new entry, whose noise has no history.
+        """
         dataset_size = check_count("The dataset's size", dataset_size)
         size = float(min(expected_batch_size, dataset_size))
         total = self.settings.total_steps
         last_step = total or (None if steps_left is None else self.steps + int(steps_left))
-        noise, draft = self._noise, Plan(dataset_size, size, math.inf, last_step, largest_rate)
+        noise, draft = self._noise, Plan(dataset_size, size, math.inf, last_step, largest_rate, bands)
+        refuse_too_many_bands(bands, draft.sample_rate)
+        self.ledger.close()
         if noise is None and steps_left == 0:
             return self.plan or replace(draft, last_step=self.steps)
         if noise is None:

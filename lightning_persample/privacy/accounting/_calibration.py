@@ -42,6 +42,11 @@ def least_noise(spent: Callable[[float, int], float], target: float) -> float | 
         return _search(fine)
 
 
+def rough_noise(spent: Callable[[float, int], float], target: float) -> float | None:
+    """`least_noise` on the coarsest grid alone, which is enough to compare plans."""
+    return _search(lambda noise: spent(noise, _ROUGH) / target)
+
+
 def _log(share: float) -> float:
     return math.log(min(max(share, 1e-9), 1e9))
 

@@ -36,8 +36,8 @@ def choose_grid(entries: Sequence[Entry], most_points: int, group_size: int = 1)
 
     No fixed grid serves both ends: one that is fine enough at an epsilon of 0.1 takes seconds a call at 50.
     """
-    spread = group_size * min(_spread(rate, noise) for rate, noise, _ in entries)
-    reach = max(_reach(rate, noise, group_size) for rate, noise, _ in entries)
+    spread = group_size * min(_spread(rate, noise) for rate, noise, *_ in entries)
+    reach = max(_reach(rate, noise, group_size) for rate, noise, *_ in entries)
     return Grid(2.0 ** math.floor(math.log2(max(spread / 10, reach / most_points, _FINEST_SPACING))), group_size)
 
 
@@ -123,7 +123,7 @@ def _one_direction(rate: float, noise: float, spacing: float, *, removing: bool)
 def composed(entries: tuple[Entry, ...], grid: Grid) -> "PrivacyLossDistribution":
     """All `entries` together, as a binary tree, so that a change to one entry redoes only the path to it."""
     if len(entries) == 1:
-        ((rate, noise, steps),) = entries
+        ((rate, noise, steps, _),) = entries
         return one_step(rate, noise, grid).self_compose(steps)
     half = 1 << (len(entries) - 1).bit_length() - 1
     return composed(entries[:half], grid).compose(composed(entries[half:], grid))

@@ -9,18 +9,18 @@ from lightning_persample.privacy._errors import PrivacyError
 from lightning_persample.privacy._settings import check_count, check_non_negative, check_number
 from lightning_persample.privacy.accounting import _accountant
 from lightning_persample.privacy.accounting._accountant import FEW_KINDS, FINE, MOST_NOISE, Bound
-from lightning_persample.privacy.accounting._entry import Entry
+from lightning_persample.privacy.accounting._entry import Entry, most_bands
 
 # The whole stored state. Version 2 adds delta, the unit, the isolation and the clipping of each phase.
 VERSION = 2
-# The ledger inside it, which a run's summary also holds by itself.
-_LEDGER_VERSION = 1
+# The ledger inside it, which a run's summary also holds by itself. Version 2 adds bands, and is used only for them.
+_LEDGER_VERSION = 2
 # Past the first few kinds of step, rates are rounded up and multipliers down, to one of this many values an octave.
 _VALUES_PER_OCTAVE = 128
 # The live epsilon is that of a step count rounded up to this many binary digits.
 _LIVE_DIGITS = 4
 
-# The steps taken at each rate and multiplier.
+# The ordinary steps taken at each rate and multiplier.
 _Totals = dict[tuple[float, float], int]
 
 
@@ -31,6 +31,7 @@ class Ledger:
         self.steps = 0
         self._entries: list[Entry] = []
         self._before_last: _Totals = {}
+        self._open = False
         for entry in entries:
             self.begin(entry)
 
@@ -47,7 +48,7 @@ class Ledger:
     def begin(self, entry: Entry) -> None:
         """Add an entry of its own."""
         if self._entries:
-            _count(self._before_last, self._entries[-1])
+            _count(self._before_last, self._entries[-1].ordinary())
         self._entries.append(entry)
         self.steps += entry.steps
 
@@ -58,6 +59,11 @@ class Ledger:
             self.steps += entry.steps
         elif entry.steps:
             self.begin(entry)
+            self._open = True
+
+    def close(self) -> None:
+        """Correlated noise starts anew, so further steps with bands get a new entry. A copied ledger is closed too."""
+        self._open = False
 
     def after(self, sample_rate: float, noise_multiplier: float, steps: int = 1) -> "Ledger":
         """A copy with `steps` more steps."""
@@ -70,6 +76,9 @@ class Ledger:
 
     def bound(self, delta: float, *, then: Entry | None = None, points: int = FINE, group_size: int = 1) -> Bound:
         """Epsilon and where it comes from, for these steps and the further ones in `then`."""
+        if group_size > 1 and any(entry.bands > 1 for entry in (*self._entries, *filter(None, [then]))):
+            ordinary = Ledger(entry.ordinary(group_size) for entry in (*self._entries, *filter(None, [then])))
+            return ordinary.bound(delta, points=points, group_size=group_size)
         entries = self._for_accountant(then)
         # A new entry can refine the accountant's grid, and epsilon must not fall when it does.
         parts = (entries[:-1], entries) if group_size == 1 else (entries,)
@@ -79,7 +88,7 @@ class Ledger:
         """A quick bound that also covers the next few steps, so that most calls find it in a cache."""
         if not self._entries:
             return 0.0
-        last = self._entries[-1]
+        last = self._entries[-1].ordinary()
         rate, noise = _kind(self._before_last, last)
         # Steps ahead are a small share of those that cost about as much, whichever entry they are in.
         alike = last.steps + sum(n for (q, s), n in self._before_last.items() if 1.1 * q >= rate and s <= 1.1 * noise)
@@ -92,19 +101,20 @@ class Ledger:
         return _accountant.attack_rates(self._for_accountant(None), false_positive_rates)
 
     def _continues(self, entry: Entry) -> bool:
-        return bool(self._entries) and self._entries[-1]._replace(steps=entry.steps) == entry
+        alike = bool(self._entries) and self._entries[-1]._replace(steps=entry.steps) == entry
+        return alike and (self._open or entry.bands == 1)
 
     def _for_accountant(self, then: Entry | None) -> tuple[Entry, ...]:
-        """The totals of the earlier entries, and the last entry as it is."""
+        """The totals of the earlier entries, and the last entry by itself, all as ordinary steps."""
         totals, last = self._before_last, self._entries[-1:]
         if then is not None and self._continues(then):
             last = [then._replace(steps=last[0].steps + then.steps)]
         elif then is not None and then.steps:
             totals = dict(totals)
             for entry in last:
-                _count(totals, entry)
+                _count(totals, entry.ordinary())
             last = [then]
-        return (*_as_entries(totals), *last)
+        return (*_as_entries(totals), *(entry.ordinary() for entry in last))
 
     @classmethod
     def composed(cls, ledgers: Iterable["Ledger"]) -> "Ledger":
@@ -112,7 +122,8 @@ class Ledger:
         return cls(entry for ledger in ledgers for entry in ledger.entries)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": _LEDGER_VERSION, "entries": [list(entry) for entry in self.entries], "steps": self.steps}
+        version = _LEDGER_VERSION if any(entry.bands > 1 for entry in self._entries) else 1
+        return {"version": version, "entries": [list(entry.plain()) for entry in self._entries], "steps": self.steps}
 
     @classmethod
     def from_state_dict(cls, state: Any) -> "Ledger":
@@ -144,12 +155,16 @@ def _as_entries(totals: _Totals) -> list[Entry]:
     return [Entry(rate, noise, steps) for (rate, noise), steps in totals.items()]
 
 
-def _read_entry(sample_rate: Any, noise_multiplier: Any, steps: Any) -> Entry:
-    return Entry(
+def _read_entry(sample_rate: Any, noise_multiplier: Any, steps: Any, bands: Any = 1) -> Entry:
+    entry = Entry(
         check_number("sample_rate", sample_rate, lambda x: 0 < x <= 1, "above 0 and at most 1"),
         check_non_negative("noise_multiplier", noise_multiplier),
         check_count("steps", steps),
+        check_count("bands", bands),
     )
+    if entry.bands > most_bands(entry.sample_rate):
+        raise ValueError(f"it has {entry.bands} bands at a sample rate of {entry.sample_rate:g}.")
+    return entry
 
 
 def check_version(state: Any, newest: int = VERSION) -> None:

@@ -26,6 +26,7 @@ def plan_privacy(
     steps: int | None = None,
     target_epsilon: float | None = None,
     noise_multiplier: float | None = None,
+    bands: int = 1,
 ) -> PrivacyPlan:
     """Find the noise that a target epsilon needs, or the epsilon that a noise multiplier gives.
 
@@ -39,6 +40,7 @@ def plan_privacy(
         steps: The length, in optimizer steps. Use it if the loader drops its last batch, which shortens an epoch.
         target_epsilon: The most that the fit may spend. Give this or ``noise_multiplier``.
         noise_multiplier: The noise of a step over its sensitivity.
+        bands: The bands of correlated noise. It must be a number, as ``"auto"`` depends on the model's size.
     """
     dataset_size = check_count("dataset_size", dataset_size)
     expected_batch_size = check_positive("expected_batch_size", expected_batch_size)
@@ -46,12 +48,14 @@ def plan_privacy(
         raise ValueError(f"Give exactly one of epochs and steps, got epochs={epochs!r} and steps={steps!r}.")
     if steps is None:
         steps = check_count("epochs", epochs) * math.ceil(dataset_size / expected_batch_size)
-    steps = check_count("steps", steps)
+    steps, bands = check_count("steps", steps), check_count("bands", bands)
     # The bound scales the sum and its noise alike, so any value gives the same plan.
     budget = Budget(
         PrivacySettings(delta=delta, max_grad_norm=1, target_epsilon=target_epsilon, noise_multiplier=noise_multiplier)
     )
-    plan = budget.replan(dataset_size=dataset_size, expected_batch_size=expected_batch_size, steps_left=steps)
+    plan = budget.replan(
+        dataset_size=dataset_size, expected_batch_size=expected_batch_size, steps_left=steps, bands=bands
+    )
     budget.ledger.add(plan.entry(steps))
     return PrivacyPlan(
         epsilon=budget.epsilon, noise_multiplier=plan.noise_multiplier, sample_rate=plan.sample_rate, steps=steps

@@ -174,7 +174,8 @@ class History:
             secure_noise=not self.fast_noise,
             graph_steps=self.graph_steps,
             unverified_steps=self.unverified_steps,
-            entries=_triples(ledger),
+            entries=_plain(ledger),
+            bands=latest.bands if latest else 1,
             accountant=spent.source,
             unit=self.unit,
             grouped=self.grouped,
@@ -184,7 +185,7 @@ class History:
             phases=phases(entries, self.clipping),
             raw_logs=tuple(self.raw_logs),
             raw_state=tuple(self.raw_state),
-            starting_entries=_triples(self.starting),
+            starting_entries=_plain(self.starting),
             starting_epsilon=self.starting.epsilon(delta) if self.starting.steps else None,
             versions=tuple(self.versions),
             weights_hash=self.weights_hash,
@@ -195,8 +196,8 @@ def _is_weighted(plan: Plan | None) -> bool:
     return plan is not None and plan.largest_rate is not None
 
 
-def _triples(ledger: Ledger) -> tuple[tuple[float, float, int], ...]:
-    return tuple((entry.sample_rate, entry.noise_multiplier, entry.steps) for entry in ledger.entries)
+def _plain(ledger: Ledger) -> tuple[tuple[Any, ...], ...]:
+    return tuple(entry.plain() for entry in ledger.entries)
 
 
 @cache

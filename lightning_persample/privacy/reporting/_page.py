@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from lightning_persample.privacy._clipping import CLIPPERS
 from lightning_persample.privacy.reporting._paragraph import (
     caveats,
+    correlation,
     isolation,
     one_line,
     raw_releases,
@@ -95,6 +96,7 @@ def _training(report: "PrivacyReport", unit: str) -> list[str]:
     return [
         f"Each of {report.steps:,} steps drew a random sample{size}, limited the influence of each {unit} to a bound, "
         f"and added Gaussian noise (DP-SGD). Epsilon comes from the {report.accountant}.",
+        *correlation(report, unit),
         "",
         "| Steps | Chance of being drawn | Noise, as a multiple of the bound | Clipping | Bound |",
         "|---|---|---|---|---|",
@@ -108,10 +110,11 @@ def _training(report: "PrivacyReport", unit: str) -> list[str]:
 
 def _row(done: int, phases: Sequence[Phase]) -> str:
     modes = dict.fromkeys((phase.clipping or _NOT_STORED).replace("_", " ") for phase in phases)
+    bands = _span([phase.bands for phase in phases])
     cells = [
         f"{done + 1:,} to {done + sum(phase.steps for phase in phases):,}",
         _span([phase.sample_rate for phase in phases]),
-        _span([phase.noise_multiplier for phase in phases]),
+        _span([phase.noise_multiplier for phase in phases]) + ("" if bands == "1" else f", {bands} bands"),
         ", ".join(modes),
         _span([phase.max_grad_norm for phase in phases if phase.max_grad_norm is not None])
         + (" at the end" if all(phase.clipping and CLIPPERS[phase.clipping].adapts for phase in phases) else ""),

@@ -41,7 +41,10 @@ def _guarantee(report: "PrivacyReport") -> str:
 
 
 def _mechanism(report: "PrivacyReport") -> list[str]:
-    entries = [f"{n} steps at rate {rate:.4g} with noise multiplier {noise:.4g}" for rate, noise, n in report.entries]
+    entries = [
+        f"{steps} steps at rate {rate:.4g} with noise multiplier {noise:.4g}" + (f" and {bands} bands" * (bands > 1))
+        for rate, noise, steps, bands in report._ledger().entries
+    ]
     schedule = f"{report.steps} steps in {len(entries)} phases"
     if len(entries) <= _MOST_LISTED:
         schedule = ", then ".join(entries)
@@ -51,6 +54,7 @@ def _mechanism(report: "PrivacyReport") -> list[str]:
         f"DP-SGD ran on Poisson samples{size}: {schedule}.",
         *sampling(report),
         f"Each sample's gradient was {_clipping(report)}, and Gaussian noise was added to the sum.",
+        *correlation(report, one_line(report.unit)),
         f"Epsilon comes from the {report.accountant}.",
     ]
     if report.statistics == "private" or (report.clipping is not None and CLIPPERS[report.clipping].adapts):
@@ -68,6 +72,20 @@ def sampling(report: "PrivacyReport") -> list[str]:
         "rate. The weights are taken as public, and so are the class counts behind them.": report.weighted,
     }
     return [sentence for sentence, applies in applying.items() if applies]
+
+
+def correlation(report: "PrivacyReport", unit: str) -> list[str]:
+    """What bands change in the sampling, the noise and the accounting, if any step had them."""
+    banded = [entry for entry in report._ledger().entries if entry.bands > 1]
+    if not banded:
+        return []
+    counts = _listed([str(bands) for bands in sorted({entry.bands for entry in banded})], "or")
+    return [
+        f"In {sum(entry.steps for entry in banded)} steps the noise was correlated, with b = {counts} bands (banded "
+        f"matrix factorization, Choquette-Choo et al., arXiv 2306.08153): each {unit} could be drawn "
+        "in only one of every b steps, at b times the rate, and each phase of n steps is accounted as n / b ordinary "
+        "ones, rounded up, at that higher rate."
+    ]
 
 
 def _clipping(report: "PrivacyReport") -> str:

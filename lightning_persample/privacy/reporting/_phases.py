@@ -27,6 +27,7 @@ class Phase(NamedTuple):
     steps: int
     clipping: str | None
     max_grad_norm: float | None
+    bands: int = 1
 
 
 def phases(entries: Iterable[Entry], changes: Sequence[Clipping]) -> tuple[Phase, ...]:
@@ -38,5 +39,5 @@ def phases(entries: Iterable[Entry], changes: Sequence[Clipping]) -> tuple[Phase
         for first, after in pairwise(cuts):
             latest = bisect_right(starts, first) - 1
             mode, bound = changes[latest][1:] if latest >= 0 else (None, None)
-            found.append(Phase(entry.sample_rate, entry.noise_multiplier, after - first, mode, bound))
+            found.append(Phase(entry.sample_rate, entry.noise_multiplier, after - first, mode, bound, entry.bands))
     return tuple(found)

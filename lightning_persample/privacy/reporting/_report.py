@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from os import PathLike
+from typing import Any
 
 from lightning_persample.privacy._settings import check_fraction, check_number
 from lightning_persample.privacy.accounting._entry import Entry
@@ -29,7 +30,9 @@ class PrivacyReport:
     """The guarantee for every step so far. `str(report)` is a paragraph for a paper, and `markdown()` a page to sign.
 
     Attributes:
-        entries: The ledger, as `(sample_rate, noise_multiplier, steps)`.
+        entries: The ledger, as `(sample_rate, noise_multiplier, steps)`. An entry with correlated noise has its
+            number of bands as a fourth item.
+        bands: The latest number of bands.
         phases: The entries, cut wherever the clipping changed, each with its `clipping` and `max_grad_norm`.
         noise_multiplier, sample_rate, dataset_size, max_grad_norm, clipping, method: The latest, or `None` if unknown.
         accountant: Which of dp-accounting's bounds `epsilon` is.
@@ -60,9 +63,10 @@ class PrivacyReport:
     secure_noise: bool
     graph_steps: int
     unverified_steps: int
-    entries: tuple[tuple[float, float, int], ...]
+    entries: tuple[tuple[Any, ...], ...]
     accountant: str
     not_covered: tuple[str, ...] = NOT_COVERED
+    bands: int = 1
     unit: str = "item"
     grouped: bool = False
     weighted: bool = False
@@ -71,7 +75,7 @@ class PrivacyReport:
     phases: tuple[Phase, ...] = ()
     raw_logs: tuple[str, ...] = ()
     raw_state: tuple[str, ...] = ()
-    starting_entries: tuple[tuple[float, float, int], ...] = ()
+    starting_entries: tuple[tuple[Any, ...], ...] = ()
     starting_epsilon: float | None = None
     versions: tuple[str, ...] = ()
     weights_hash: str | None = field(default=None, compare=False)
