@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from numbers import Integral
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -98,11 +99,8 @@ def filter_dilated_rows(
     axes = len(kernel_size)
     gaps = _per_axis("dilation", dilation, axes, least=1)
     spans = _per_axis("dilated_kernel_size", dilated_kernel_size, axes, least=1)
-    kept = (
-        tensor[(..., *(slice(0, span, gap) for span, gap in zip(spans, gaps, strict=True)))]
-        if tensor.ndim >= axes
-        else tensor
-    )
+    index: tuple[Any, ...] = (..., *(slice(0, span, gap) for span, gap in zip(spans, gaps, strict=True)))
+    kept = tensor[index] if tensor.ndim >= axes else tensor
     if kept.shape[-axes:] != tuple(kernel_size):
         raise ValueError(
             f"Shape {tuple(tensor.shape)} with dilation={dilation!r} and dilated_kernel_size={dilated_kernel_size!r} "
