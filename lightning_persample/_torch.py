@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -52,6 +53,14 @@ def is_compiled(module: nn.Module) -> bool:
     """Whether this module itself is under `torch.compile`, by torch's hand or by Lightning's."""
     own = vars(module)
     return bool(own.get("_compiled_call_impl") or own.get("_compiler_ctx")) or "_orig_mod" in module._modules
+
+
+# Schedulers
+
+
+def schedulers_inside(scheduler: Any) -> list[tuple[int, Any]]:
+    """The parts of a `SequentialLR` or a `ChainedScheduler`, each with the step at which it starts."""
+    return list(zip_longest([0, *getattr(scheduler, "_milestones", ())], scheduler._schedulers, fillvalue=0))
 
 
 # Memory

@@ -9,8 +9,10 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import hf_hub_download
 from transformers import AutoConfig
 
 from tests.gradients.test_pretrained import download
@@ -106,6 +108,13 @@ def test_lora_generation():
     printed = run_privately("lora_generation")
     assert re.search(r"Patient,\s*\S", printed)
     assert number("perplexity #", printed) < number("perplexity .*, from #", printed)
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_pretrained_cnn():
+    download(SimpleNamespace(from_pretrained=hf_hub_download), "timm/resnet18.a1_in1k", filename="model.safetensors")
+    assert number("accuracy #", run_privately("pretrained_cnn")) > 0.3  # 0.65
 
 
 @pytest.mark.slow

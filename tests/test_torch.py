@@ -87,3 +87,10 @@ def test_around_backward():
         imported_earlier(2 * weight)
     (2 * weight).backward()
     assert seen == [True, False] and weight.grad == 6
+
+
+def test_schedulers_inside():
+    schedulers, optimizer = torch.optim.lr_scheduler, torch.optim.SGD(nn.Linear(1, 1).parameters())
+    a, b = schedulers.LinearLR(optimizer), schedulers.ConstantLR(optimizer)
+    assert _torch.schedulers_inside(schedulers.SequentialLR(optimizer, [a, b], [3])) == [(0, a), (3, b)]
+    assert _torch.schedulers_inside(schedulers.ChainedScheduler([a, b])) == [(0, a), (0, b)]

@@ -1,10 +1,11 @@
 """Noticing a learning-rate schedule that was built for another number of steps than the private fit will take."""
 
-from itertools import zip_longest
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch.optim import lr_scheduler
+
+from lightning_persample._torch import schedulers_inside
 
 
 def schedule_warnings(trainer: Trainer, steps_left: int) -> list[str]:
@@ -26,11 +27,6 @@ def schedule_warnings(trainer: Trainer, steps_left: int) -> list[str]:
                 "Take the schedule's length from trainer.estimated_stepping_batches."
             )
     return messages
-
-
-def schedulers_inside(scheduler: Any) -> list[tuple[int, Any]]:
-    """The parts of a `SequentialLR` or a `ChainedScheduler`, each with the step at which it starts."""
-    return list(zip_longest([0, *getattr(scheduler, "_milestones", ())], scheduler._schedulers, fillvalue=0))
 
 
 def _steps_taken(scheduler: Any) -> int:

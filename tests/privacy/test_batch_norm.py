@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_persample import replace_batch_norm
-from lightning_persample.privacy._batch_norm import batch_norm_problems
+from lightning_persample import PrivacyError, replace_batch_norm
 from tests.privacy.training import Module, clipped_mean, fit, private, regression
 
 
@@ -128,6 +127,8 @@ def test_nothing_changes_if_one_layer_cannot(odd, freeze, fix):
 
 def test_the_refusal_names_each_layer_once_and_offers_both_ways_once():
     net = nn.Sequential(nn.BatchNorm1d(8), WithChildren(8), nn.BatchNorm1d(8), nn.BatchNorm1d(8).eval())
-    (problem,) = batch_norm_problems(net.named_modules())
-    assert problem.startswith("'0', '2' (BatchNorm1d) and '1' (WithChildren):")
+    with pytest.raises(PrivacyError) as refusal:
+        fit(Module(net.insert(0, nn.Linear(5, 8))), regression(8), private(), 1)
+    problem = str(refusal.value)
+    assert "'net.1', 'net.3' (BatchNorm1d) and 'net.2' (WithChildren):" in problem and "net.4" not in problem
     assert problem.count("replace_batch_norm(model)") == problem.count("freeze=True") == 1

@@ -16,6 +16,7 @@ from lightning_persample.gradients.graph._forward import uncompiled
 from lightning_persample.model._held import Changes, HeldState, Place, WriteWatch, same
 from lightning_persample.model._index import ModelIndex
 from lightning_persample.model._snapshot import untouched
+from lightning_persample.privacy._batch_norm import batch_norm_problems
 from lightning_persample.privacy._errors import refuse
 
 _FROM_DATA = (
@@ -34,24 +35,12 @@ _TOGGLED = (
 
 def state_problems(model: nn.Module) -> list[str]:
     """The layers that are known by their type to break the guarantee, each with its path and the fix."""
-    return [
-        f"{_name(path, module)} {fault}"
-        for path, module in ModelIndex.of(model).modules.items()
-        if (fault := _fault(module))
-    ]
+    modules = ModelIndex.of(model).modules.items()
+    others = [f"{_name(path, module)} {fault}" for path, module in modules if (fault := _fault(module))]
+    return batch_norm_problems(modules) + others
 
 
 def _fault(module: nn.Module) -> str | None:
-    if isinstance(module, _torch.BatchNorm) and module.training:
-        return (
-            "is BatchNorm in training mode, which mixes the samples of a batch even when its weights are frozen. "
-            "Call lightning_persample.replace_batch_norm(model), or keep the layer in eval mode."
-        )
-    if isinstance(module, _torch.BatchNorm) and module.running_mean is None:
-        return (
-            "is BatchNorm without running statistics, which mixes the samples of a batch even in eval mode. "
-            "Call lightning_persample.replace_batch_norm(model)."
-        )
     if isinstance(module, _torch.InstanceNorm) and module.training and module.track_running_stats:
         return "keeps running statistics of the data, without noise. Build it with track_running_stats=False."
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
