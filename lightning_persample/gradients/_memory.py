@@ -9,15 +9,19 @@ from torch import Tensor
 from lightning_persample.gradients.forms._precision import wide_dtype
 
 
+def free_memory(device: torch.device) -> int:
+    """The bytes that can still be had on this device."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
 def require_room(parameters: Mapping[str, Tensor], count: int, purpose: str) -> None:
     """Raise `MemoryError` unless `count` gradients of all these parameters fit on their device."""
     needed = count * sum(p.numel() * wide_dtype(p.dtype).itemsize for p in parameters.values())
     device = next(iter(parameters.values())).device
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + cached
-    else:
-        free = psutil.virtual_memory().available
+    free = free_memory(device)
     if needed > free:
         raise MemoryError(
             f"{purpose} would take {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB is free on {device}. "

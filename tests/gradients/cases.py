@@ -304,12 +304,12 @@ def hand_written_mean_over_all_tokens():
         x, mask, _ = batch
         return (model(x).square().sum(-1) * mask).sum() / mask.sum()
 
-    return Case(model, loss_fn, sequences(5), padded, fast=False)
+    return Case(model, loss_fn, sequences(5), padded)
 
 
 @case
 def pooling_that_sees_the_padding():
-    return classifier(Net(lambda m, x, _: m.body(x).mean(1), body=mlp()), sequences(5), padded, fast=False)
+    return classifier(Net(lambda m, x, _: m.body(x).mean(1), body=mlp()), sequences(5), padded)
 
 
 @case
