@@ -7,6 +7,7 @@ max_grad_norm: 1.0
 clipping: flat # or per_layer, automatic, adaptive
 expected_batch_size: null
 total_steps: null
+bands: 1 # or more, or auto, for noise that partly cancels between steps
 statistics: private # or exact, "off"
 secure_noise: false
 micro_batch_size: null

@@ -74,6 +74,8 @@ class DifferentialPrivacy(Accounted, Returning):
         seed: Makes the run repeatable. The guarantee then lasts only while the seed is secret.
         continues: The report, checkpoint or run folder of an earlier run whose weights this one starts from, other
             than by a resume. ``epsilon``, ``steps``, ``target_epsilon`` and ``total_steps`` then count both.
+        bands: Above 1, each step's noise takes back part of that of the ``bands - 1`` steps before it, which are kept
+            in memory. It helps most with small batches and few epochs. ``"auto"`` chooses, within 1 GiB.
     """
 
     def __init__(
@@ -93,6 +95,7 @@ class DifferentialPrivacy(Accounted, Returning):
         secure_noise: bool = False,
         seed: int | None = None,
         continues: Earlier | None = None,
+        bands: int | str = 1,
     ) -> None:
         check_method(method)
         self._method = method
@@ -106,6 +109,7 @@ class DifferentialPrivacy(Accounted, Returning):
             clipping_quantile=clipping_quantile,
             expected_batch_size=expected_batch_size,
             total_steps=total_steps,
+            bands=bands,
             statistics=statistics,
             secure_noise=secure_noise,
             seed=seed,

@@ -127,7 +127,12 @@ class PrivateFit:
             problems = _refusals.loop_problems(trainer)
             return problems + (_refusals.all_set_up_problems(trainer) if found or problems else [])
 
-        batching = Batching(self._positions, trainer.accumulate_grad_batches, _lightning.injects_samplers(trainer))
+        def steps_left() -> int | None:
+            return self._steps_left(_lightning.batches_begun(trainer))
+
+        batching = Batching(
+            self._positions, steps_left, trainer.accumulate_grad_batches, _lightning.injects_samplers(trainer)
+        )
         self.training._load(given, batching, more_problems)
         loader, self._last_step = self.training._loader, None
         draws = loader if self._automatic else UntilUsed(loader, lambda: self.training.steps)

@@ -25,6 +25,7 @@ class Progress:
             "sample_rate": plan.sample_rate,
             "expected_batch_size": plan.expected_batch_size,
             "total_steps": plan.last_step,
+            "bands": plan.bands,
             "method": state.history.method,
         }
         self._log = PrivacyLog(trainer, state.settings.public() | planned)
@@ -77,10 +78,11 @@ def _announce(trainer: Trainer, state: PrivacyState, plan: Plan, steps_left: int
     rate, weights = "sample rate", ""
     if plan.largest_rate is not None:
         rate, weights = "a largest sample rate of", ", by weights that are taken as public"
+    bands = f" with {plan.bands} bands" if plan.bands > 1 else ""
     rank_zero_info(
         f"DifferentialPrivacy: {length}{after}, at {rate} {plan.sample_rate:.4g} ({plan.expected_batch_size:g} of "
         f"{plan.dataset_size} {units}{weights}); noise multiplier {plan.noise_multiplier:.4g}"
-        f"{target} at delta {settings.delta:g}; {settings.clipping} clipping to {state.clipper.bound:g}; "
+        f"{bands}{target} at delta {settings.delta:g}; {settings.clipping} clipping to {state.clipper.bound:g}; "
         f"{state.history.method} method."
     )
     if plan.expected_batch_size <= 1 < plan.dataset_size:

@@ -11,6 +11,7 @@ from lightning_persample.privacy._noise import IndependentNoise
 from lightning_persample.privacy._random import Stream
 from lightning_persample.privacy._sampling import PoissonSampler
 from lightning_persample.privacy.accounting._entry import Entry
+from lightning_persample.privacy.bands._noise import BandedNoise
 
 
 @dataclass(frozen=True)
@@ -23,20 +24,21 @@ class Mechanism:
 
     sampler: PoissonSampler
     clipper: Clipper
-    noise: IndependentNoise
+    noise: IndependentNoise | BandedNoise
     histogram: NormCounter
 
     @property
     def entry(self) -> Entry:
         """What one step adds to the ledger."""
-        return Entry(self.sampler.rate, self.noise.multiplier, 1)
+        return Entry(self.sampler.rate, self.noise.multiplier, 1, self.noise.bands)
 
-    def start(self, total: FlatSum, stream: Stream, world_size: int) -> None:
+    def start(self, total: FlatSum, stream: Stream, step: int, world_size: int) -> None:
         """Overwrite `total` with this rank's noise. So it never holds a sum without any, and needs no zeroing."""
         for_sum, _ = self.histogram.split(self.noise.multiplier)
         deviation = total.noise_share * for_sum * self.clipper.bound / self.sampler.expected_size
-        self.noise.fill(total.owned, deviation, stream)
-        self.histogram.start(total.extra, self.noise, stream, world_size)
+        self.noise.start(total, deviation, stream, step)
+        independent = IndependentNoise(self.noise.multiplier, self.noise.secure)
+        self.histogram.start(total.extra, independent, stream, world_size)
 
     def weights(self, squared_norms: Tensor) -> Tensor:
         """Each sample's weight in the released mean. The divisor is the draw's expected size, never its real one."""

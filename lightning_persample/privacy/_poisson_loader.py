@@ -17,6 +17,8 @@ from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.privacy._random import Randomness
 from lightning_persample.privacy._sampling import PoissonSampler, split_draw
 from lightning_persample.privacy.accounting._budget import Budget
+from lightning_persample.privacy.bands._choice import choose_bands
+from lightning_persample.privacy.bands._rotation import Rotation
 from lightning_persample.privacy.isolation._stateless import stateless
 
 _CHECKED_ITEMS = 16
@@ -28,6 +30,8 @@ class Batching:
 
     positions: Callable[[], range]
     """The numbers of the batches that are left in the epoch, asked for when the first of them is wanted."""
+    steps_left: Callable[[], int | None]
+    """About how many steps are left in the run, if it has a set length."""
     accumulation: int = 1
     """How many batches share one draw."""
     split_over_ranks: bool = True
@@ -58,6 +62,7 @@ class PoissonLoader(OpenLoader):
         ranks: Ranks,
         batching: Batching,
         micro_batch_size: int | None,
+        noise_bytes: int,
     ) -> None:
         self.batch_size: int = loader.batch_sampler.batch_size
         self.max_count = micro_batch_size or self.batch_size
@@ -66,7 +71,7 @@ class PoissonLoader(OpenLoader):
         # The user's generator is seeded in public, and the workers' seeds come from it.
         super().__init__(loader, self.split, _Epochs(self._epoch), collate_fn=collate_fn, generator=None, in_order=True)
         self.items, self.batching, self._budget, self._ranks = items, batching, budget, ranks
-        self._randomness = Randomness(budget.settings.seed, ranks.rank)
+        self._randomness, self._noise_bytes = Randomness(budget.settings.seed, ranks.rank), noise_bytes
         count, given = len(items.indices), budget.settings.expected_batch_size
         self.sampler = PoissonSampler.of(count, given or self.batch_size * ranks.world_size * batching.accumulation)
         self._length = math.ceil(count / given) * batching.accumulation if given else self._ordinary_length()
@@ -77,6 +82,12 @@ class PoissonLoader(OpenLoader):
     def __iter__(self) -> Iterator[LogicalBatch]:
         # A generator, because Lightning calls iter() before it has restored its position.
         yield from super().__iter__()
+
+    @cached_property
+    def rotation(self) -> Rotation:
+        """The bands, and each unit's turn. They are fixed before the first draw, as draws run ahead of the steps."""
+        bands = choose_bands(self._budget, self.sampler.rate, self.batching.steps_left(), self._noise_bytes)
+        return Rotation(bands, self._randomness, self._budget.steps)
 
     def facts(self) -> dict[str, Any]:
         """What must be the same on all ranks."""
@@ -123,7 +134,7 @@ class PoissonLoader(OpenLoader):
         position = positions.start
         while position < positions.stop:
             parts = min(accumulation - position % accumulation, positions.stop - position)
-            drawn = self.sampler.draw(self._randomness, step, self._ranks.world_size)
+            drawn = self.rotation.draw(self.sampler, step, self._ranks.world_size)
             for part, chosen in enumerate(split_draw(self._randomness, step, drawn, parts)):
                 at = DrawPosition(step, (position + part) % len(self), part == 0, part == parts - 1)
                 reseed = partial(_reseed_for, self._randomness, at.batch, step, device)

@@ -6,6 +6,7 @@ clip     each sample's gradient to a norm of at most C, and count its norm in on
 account  one Gaussian mechanism at rate q, with multiplier (s_g⁻² + s_h⁻²)^-½                  (`_release`)
 
 The numbers q, C, s_g and s_h come from one frozen `Mechanism`, and the ledger's length is the only step counter.
+With `bands`, items take turns to be drawn and the noise is correlated between steps, as `privacy.bands` explains.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader
 
 from lightning_persample.data._dataset_indices import read_indices
@@ -44,7 +46,9 @@ from lightning_persample.privacy._random import Randomness, UserGenerators
 from lightning_persample.privacy._safeguards import THAWED, UNSOUND, ModelParameters, Safeguards, refuse_unequal_items
 from lightning_persample.privacy._settings import PrivacySettings, check_count
 from lightning_persample.privacy._state import Accounted, Earlier, PrivacyState
-from lightning_persample.privacy.accounting._budget import Plan
+from lightning_persample.privacy.accounting._budget import Budget, Plan
+from lightning_persample.privacy.bands._coefficients import coefficients
+from lightning_persample.privacy.bands._noise import BandedNoise
 from lightning_persample.privacy.reporting._history import ISOLATIONS
 from lightning_persample.privacy.reporting._report import PrivacyReport
 
@@ -115,6 +119,7 @@ class PrivateTraining(Accounted):
         secure_noise: bool = False,
         seed: int | None = None,
         continues: Earlier | None = None,
+        bands: int | str = 1,
     ) -> None:
         settings = PrivacySettings(
             delta=delta,
@@ -125,6 +130,7 @@ class PrivateTraining(Accounted):
             clipping_quantile=clipping_quantile,
             expected_batch_size=expected_batch_size,
             total_steps=total_steps,
+            bands=bands,
             statistics=statistics,
             secure_noise=secure_noise,
             seed=seed,
@@ -138,7 +144,7 @@ class PrivateTraining(Accounted):
         most = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
         ranks = Ranks.of_default_group(_device_of(model))
         self._set_up(PrivacyState(settings, continues), model, ranks, method, most, partial(find_optimizers, model))
-        self._load(unwrapped_loader(loader), Batching(self._positions), lambda _: [])
+        self._load(unwrapped_loader(loader), Batching(self._positions, self._steps_left), lambda _: [])
         ranks.start_equal(model)
         self._plan(self._steps_left())
 
@@ -217,7 +223,7 @@ class PrivateTraining(Accounted):
             self._total = None  # frees the old sum first
             self._total = FlatSum(trainable, self._ranks, extra=NormCounter.SIZE)
             self._safeguards.note_trainable(trainable)
-        mechanism.start(self._total, self._randomness.stream("noise", self.steps), self._ranks.world_size)
+        mechanism.start(self._total, self._randomness.stream("noise", self.steps), self.steps, self._ranks.world_size)
         self._randomness.reseed_secretly("model", self.steps, self._ranks.device)
         self._safeguards.gradients.begin_step(objective)
         return _Step(mechanism, self._total)
@@ -288,6 +294,7 @@ class PrivateTraining(Accounted):
             "which parameters are trainable": self._step.total.layout,
             "max_grad_norm": f"{mechanism.clipper.bound:.6g}",
             "noise_multiplier": f"{mechanism.noise.multiplier:.6g}",
+            "bands": mechanism.noise.bands,
             "the number of steps": self.steps,
         }
 
@@ -323,8 +330,8 @@ class PrivateTraining(Accounted):
             items, problems = read_indices(loader, self._ranks.world_size)
             facts = self._state.settings.public()
             if items is not None:
-                budget = self._state.budget
-                self._loader = PoissonLoader(loader, items, budget, self._ranks, batching, self._micro_batch_size)
+                budget, most, size = self._state.budget, self._micro_batch_size, _noise_bytes(self._model)
+                self._loader = PoissonLoader(loader, items, budget, self._ranks, batching, most, size)
                 facts = self._loader.facts() | facts
             return problems + more_problems(problems), facts
 
@@ -333,18 +340,21 @@ class PrivateTraining(Accounted):
 
     def _plan(self, steps_left: int | None) -> Plan:
         """Fix the noise for the steps that are left, unless nothing has changed since that was last done."""
-        budget, sampler = self._state.budget, self._loader.sampler
-        wanted = sampler, None if steps_left is None else budget.steps + steps_left
+        budget, sampler, rotation = self._state.budget, self._loader.sampler, self._loader.rotation
+        # Correlated noise belongs to one entry of one ledger, and to one set of turns.
+        entry = (rotation, budget.ledger.identity) if rotation.bands > 1 else None
+        wanted = sampler, entry, None if steps_left is None else budget.steps + steps_left
         if budget.plan is None or self._planned != (wanted, budget.plan):
             size, expected = sampler.dataset_size, sampler.expected_size
             rate = None if sampler.relative is None else sampler.rate
             plan = budget.replan(
-                dataset_size=size, expected_batch_size=expected, steps_left=steps_left, largest_rate=rate
+                dataset_size=size,
+                expected_batch_size=expected,
+                steps_left=steps_left,
+                largest_rate=rate,
+                bands=rotation.bands,
             )
-            self._planned, self._noise = (
-                (wanted, plan),
-                IndependentNoise(plan.noise_multiplier, budget.settings.secure_noise),
-            )
+            self._planned, self._noise = (wanted, plan), _noise_for(plan, rotation.bands, budget)
         return self._planned[1]
 
     def _check(
@@ -375,6 +385,17 @@ class PrivateTraining(Accounted):
     @property
     def _unsound(self) -> bool:
         return self._used_graph and self._safeguards.gradients.unsound
+
+
+def _noise_for(plan: Plan, bands: int, budget: Budget) -> IndependentNoise | BandedNoise:
+    if bands == 1:
+        return IndependentNoise(plan.noise_multiplier, budget.settings.secure_noise)
+    steps = None if plan.last_step is None else plan.last_step - budget.steps
+    return BandedNoise(plan.noise_multiplier, budget.settings.secure_noise, coefficients(bands, steps))
+
+
+def _noise_bytes(model: nn.Module) -> int:
+    return sum(p.numel() * max(p.element_size(), 4) for p in model.parameters() if p.requires_grad and not is_lazy(p))
 
 
 def _over(values: Tensor, divisor: float) -> Tensor:

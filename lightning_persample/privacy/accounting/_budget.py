@@ -44,17 +44,17 @@ class Plan:
         return Entry(self.sample_rate, self.noise_multiplier, steps, self.bands)
 
 
-def read_plan(stored: Any) -> Plan | None:
-    if stored is None:
+def read_plan(state: Any) -> Plan | None:
+    if (stored := state["plan"]) is None:
         return None
-    rate = stored.get("largest_rate")
+    rate, bands = (None, 1) if state["version"] == 1 else (stored["largest_rate"], stored["bands"])
     return Plan(
         check_count("dataset_size", stored["dataset_size"]),
         check_positive("expected_batch_size", stored["expected_batch_size"]),
         check_non_negative("noise_multiplier", stored["noise_multiplier"]),
         None if stored["last_step"] is None else check_count("last_step", stored["last_step"], least=0),
         None if rate is None else check_number("largest_rate", rate, lambda x: 0 < x <= 1, "above 0 and at most 1"),
-        check_count("bands", stored.get("bands", 1)),
+        check_count("bands", bands),
     )
 
 
@@ -205,7 +205,7 @@ class Budget:
         if state["version"] > 1:
             check_fraction("delta", state["delta"])
         budget.ledger = Ledger.from_state_dict(state["ledger"])
-        budget.plan = read_plan(state["plan"])
+        budget.plan = read_plan(state)
         return budget
 
     def spent_more_than(self, other: "Budget") -> bool:

@@ -32,6 +32,7 @@ class Ledger:
         self._entries: list[Entry] = []
         self._before_last: _Totals = {}
         self._open = False
+        self.identity = object()  # `==` compares the entries
         for entry in entries:
             self.begin(entry)
 

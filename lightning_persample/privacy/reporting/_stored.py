@@ -74,7 +74,7 @@ def _of_state(path: Path, state: Any, delta: float | None) -> PrivacyReport:
                 "for: PrivacyReport.load(path, delta=1e-5), or lightning-persample report PATH delta=1e-5."
             )
         delta = delta or check_fraction("delta", state["delta"])
-        ledger, plan = Ledger.from_state_dict(state["ledger"]), read_plan(state["plan"])
+        ledger, plan = Ledger.from_state_dict(state["ledger"]), read_plan(state)
         history = History.from_state_dict(state["history"])
         adaptive = state["adaptive"] and check_positive("bound", state["adaptive"]["bound"])
     report = history.describe(ledger, plan, delta)
