@@ -5,7 +5,7 @@
 A digit classifier trains through a real Trainer beside canary items, each present by the toss of a coin. A present
 canary pushes on a weight of its own, far harder than the bound allows. The attack reads the final weights and guesses
 the coins. Its count of right guesses gives a lower bound on epsilon, by the one-run method of Steinke, Nasr and
-Jagielski (arXiv:2305.08846). Two deliberate faults show that the audit can fail.
+Jagielski (arXiv:2305.08846). Deliberate faults show that the audit can fail.
 """
 
 import argparse
@@ -27,11 +27,14 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_persample import DifferentialPrivacy
 from lightning_persample.privacy import _clipping, _noise
+from lightning_persample.privacy.bands import _noise as _banded
 
 PUSH = 100.0  # the norm of a canary's gradient; the bound is 1
 GUESSED = 0.05  # the share of canaries guessed present, and the share guessed absent
 RATE = 0.25
 FAULTS = ("none", "no clipping", "a tenth of the noise")
+BANDED_FAULTS = ("none", "a wrong normalisation")
+ROUNDS = 4  # with bands, how many turns each item has
 
 
 class Marked(L.LightningModule):
@@ -69,6 +72,13 @@ def broken(fault):
     if fault == "a tenth of the noise":
         fill = _noise.fill_normal
         return mock.patch.object(_noise, "fill_normal", lambda out, due, *a, **k: fill(out, due / 10, *a, **k))
+    if fault == "a wrong normalisation":  # The squares of the coefficients have a mean of 1, not a sum of 1.
+        init = _banded.BandedNoise.__init__
+
+        def too_large(self, multiplier, secure, column):
+            init(self, multiplier, secure, [value * math.sqrt(len(column)) for value in column])
+
+        return mock.patch.object(_banded.BandedNoise, "__init__", too_large)
     return nullcontext()
 
 
@@ -93,14 +103,14 @@ class Audit:
     guesses: int
 
 
-def audit(*, epsilon, delta, canaries, steps, confidence, fault="none", clipping="flat"):
+def audit(*, epsilon, delta, canaries, steps, confidence, fault="none", clipping="flat", bands=1):
     present = torch.as_tensor(np.random.default_rng().random(canaries) < 0.5)
     items, model = dataset(present), Marked(canaries)
-    dp = DifferentialPrivacy(target_epsilon=epsilon, delta=delta, max_grad_norm=1.0, clipping=clipping)
+    dp = DifferentialPrivacy(target_epsilon=epsilon, delta=delta, max_grad_norm=1.0, clipping=clipping, bands=bands)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = L.Trainer(max_steps=steps, callbacks=[dp], accelerator="cpu", enable_model_summary=False, **quiet)
     with broken(fault):
-        trainer.fit(model, DataLoader(items, batch_size=math.ceil(RATE * len(items))))
+        trainer.fit(model, DataLoader(items, batch_size=min(math.ceil(RATE * len(items)), len(items) // bands)))
 
     ranked, each = present[model.marks.weight.detach()[:, 0].argsort()], int(GUESSED * canaries)
     right = int((~ranked[:each]).sum() + ranked[-each:].sum())
@@ -115,6 +125,7 @@ def main():
     parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--confidence", type=float, default=0.99)
     parser.add_argument("--clipping", default="flat")
+    parser.add_argument("--bands", type=int, default=64, help="for the runs with correlated noise")
     options = vars(parser.parse_args())
     if options["canaries"] * GUESSED < 1 or not 0 < options["confidence"] < 1:
         parser.error(f"--canaries must be {1 / GUESSED:.0f} or more, and --confidence between 0 and 1")
@@ -122,13 +133,14 @@ def main():
     warnings.filterwarnings("ignore", module="lightning")
 
     wrong = False
-    print("| Fault | Reported epsilon | Right guesses | Lower bound |\n|---|---|---|---|")
+    print("| Bands | Fault | Reported epsilon | Right guesses | Lower bound |\n|---|---|---|---|---|")
+    bands, steps = options.pop("bands"), options.pop("steps")
+    runs = [(1, steps, fault) for fault in FAULTS] + [(bands, ROUNDS * bands, fault) for fault in BANDED_FAULTS]
     for epsilon in options.pop("epsilons"):
-        for fault in FAULTS:
-            result = audit(epsilon=epsilon, fault=fault, **options)
-            print(
-                f"| {fault} | {result.reported:.2f} | {result.right} of {result.guesses} | {result.lower_bound:.2f} |"
-            )
+        for bands, steps, fault in runs:
+            result = audit(epsilon=epsilon, fault=fault, bands=bands, steps=steps, **options)
+            right = f"{result.right} of {result.guesses}"
+            print(f"| {bands} | {fault} | {result.reported:.2f} | {right} | {result.lower_bound:.2f} |")
             wrong |= fault == "none" and result.lower_bound > result.reported
     if wrong:
         raise SystemExit("The audit exceeded the reported epsilon with no fault put in.")
