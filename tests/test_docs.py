@@ -8,6 +8,7 @@ import pytest
 
 from lightning_persample.gradients import _engine
 from lightning_persample.gradients.graph import _walk
+from lightning_persample.privacy import _clipping, _training
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,7 +25,7 @@ def test_the_code_runs(page):
         exec(compile(block, page.name, "exec"), namespace)
 
 
-@pytest.mark.parametrize("module", [_engine, _walk])
+@pytest.mark.parametrize("module", [_clipping, _engine, _training, _walk])
 def test_docstring_examples(module):
     import torch
 
