@@ -53,6 +53,13 @@ def test_quick_start():
 
 
 @pytest.mark.slow
+def test_private_gan():
+    printed = run_privately("private_gan")
+    assert "72 of 72 steps on the graph method" in printed
+    assert number("accuracy #", printed) > 0.65  # 0.86
+
+
+@pytest.mark.slow
 def test_class_token():
     printed = run_privately("class_token")
     assert number("differ by #", printed) < 1e-5
