@@ -32,15 +32,15 @@ def traits_of(samples: Sequence[Any], batch: Any, *, stacked: bool) -> BatchTrai
 
 
 def visible_taps(
-    reading: ClassifiedGraph, taps: list[ParameterUse], part: MicroBatchGradients, share: float
+    classified: ClassifiedGraph, uses: list[ParameterUse], part: MicroBatchGradients, share: float
 ) -> set[int]:
-    """The keys of those taps that reach a parameter with more than this share of some sample's gradient."""
-    if not taps:
+    """The keys of those uses that reach a parameter with more than this share of some sample's gradient."""
+    if not uses:
         return set()
     squared = part.squared_norms
     flags = (squared > share**2 * squared.sum(1, keepdim=True)).any(0).tolist()
     names = {name for name, flag in zip(part.names, flags, strict=True) if flag}
-    return {tap.key for tap in taps if reading.parameters_of(tap) & names}
+    return {use.key for use in uses if classified.parameters_of(use) & names}
 
 
 @dataclass
@@ -48,13 +48,13 @@ class Coverage:
     """What good checks have shown so far."""
 
     features: set[Hashable] = field(default_factory=set)
-    taps: dict[BatchTraits, set[int]] = field(default_factory=dict)
-    samplers: set[int] = field(default_factory=set)  # Taps that were compared while their gradient was not zero.
+    uses: dict[BatchTraits, set[int]] = field(default_factory=dict)
+    samplers: set[int] = field(default_factory=set)  # Uses that were compared while their gradient was not zero.
     summed: bool | None = None  # Whether a scalar loss is a sum and not a mean.
     handling: dict[str, tuple[str, str]] = field(default_factory=dict)  # For explain().
 
     def checked(self, traits: BatchTraits) -> set[int]:
-        return {key for seen, keys in self.taps.items() if traits <= seen for key in keys}
+        return {key for seen, keys in self.uses.items() if traits <= seen for key in keys}
 
 
 class Checker:
@@ -154,9 +154,9 @@ class Checker:
 
     def _record(self, run: Run, traits: BatchTraits) -> None:
         coverage, live = self.coverage, run.outcome.live
-        coverage.features |= run.reading.features
-        coverage.taps.setdefault(traits, set()).update(visible_taps(run.reading, live, run.part, VISIBLE))
-        coverage.samplers.update(tap.key for tap in live)
+        coverage.features |= run.classified.features
+        coverage.uses.setdefault(traits, set()).update(visible_taps(run.classified, live, run.part, VISIBLE))
+        coverage.samplers.update(use.key for use in live)
         coverage.handling |= run.outcome.handling()
         self.passed += 1
 
@@ -182,11 +182,11 @@ class Checker:
             run.part.positions = positions
             mismatch = first_mismatch(sandbox, run, samples, shares, summed)
             if mismatch is None:
-                if not run.reading.loss.ndim and bool(run.part.squared_norms.any()):
+                if not run.classified.loss.ndim and bool(run.part.squared_norms.any()):
                     self.coverage.summed = summed
                 return run
             mismatches.append(mismatch)
-            if run.reading.loss.ndim:
+            if run.classified.loss.ndim:
                 break
             del run
         raise min(mismatches, key=lambda mismatch: mismatch[0])[1]
@@ -202,7 +202,7 @@ class Checker:
                 if forward.loss is None:
                     return None
                 try:
-                    reading = self.plan.read(forward)
+                    classified = self.plan.read(forward)
                 except Unplanned:
                     if not pairs:
                         raise Unsupported(
@@ -210,12 +210,12 @@ class Checker:
                             "Keep the model's control flow independent of the batch size.",
                         ) from None
                 else:
-                    outcome = backward(reading, summed=summed, shares=shares)
-                    guessed = any(layout and not layout.settled for tap in outcome.live for layout in tap.layouts)
+                    outcome = backward(classified, summed=summed, shares=shares)
+                    guessed = any(layout and not layout.settled for use in outcome.live for layout in use.layouts)
                     if not (guessed and pairs):
                         part = MicroBatchGradients(list(range(len(samples))), forward.parameters, outcome.forms)
-                        return Run(reading, outcome, part, part.measure(self._by_parameter) and not outcome.mixed)
-                    del reading, outcome
+                        return Run(classified, outcome, part, part.measure(self._by_parameter) and not outcome.mixed)
+                    del classified, outcome
                 del forward
             if not pairs:
                 return None

@@ -25,7 +25,7 @@ _IN_FULL_PRECISION, _IN_HALF_PRECISION = 2e-3, 0.1  # Relative to the sample's w
 class Run:
     """The graph method's result on some samples."""
 
-    reading: ClassifiedGraph
+    classified: ClassifiedGraph
     outcome: Outcome
     part: MicroBatchGradients
     finite: bool
@@ -37,7 +37,7 @@ def _references(
     """Ordinary gradients, each with the rows of the run, and their weight, that should add up to it."""
     positions = run.part.positions
     if shares:
-        weight = 1.0 if summed or run.reading.loss.ndim else 1 / len(positions)
+        weight = 1.0 if summed or run.classified.loss.ndim else 1 / len(positions)
         yield slice(None), weight, sandbox.gradient([samples[i] for i in positions])
     else:
         for row, position in enumerate(positions):
@@ -80,7 +80,7 @@ def roughly_agrees(sandbox: Sandbox, run: Run, samples: Sequence[Any], rows: Seq
 
 def _errors(run: Run, gradients: dict[str, Tensor], rows: slice, weight: float) -> tuple[Tensor, Tensor]:
     """For each parameter: the norm of its ordinary gradient, and how far the weighted rows of a run are from that."""
-    parameters = run.reading.forward.parameters
+    parameters = run.classified.forward.parameters
     with _torch.without_dispatch_modes(), full_precision(run.part.squared_norms.device):
         expected = LoopGradient(0, parameters, gradients).squared_norms[0].sqrt()
         return expected, torch.stack([_residual(run, name, gradients, rows, weight) for name in parameters])
@@ -89,7 +89,7 @@ def _errors(run: Run, gradients: dict[str, Tensor], rows: slice, weight: float) 
 def _residual(run: Run, name: str, gradients: dict[str, Tensor], rows: slice, weight: float) -> Tensor:
     residual, like = gradients.pop(name, None), run.part.squared_norms
     if name in run.part.forms:
-        residual = torch.zeros_like(run.reading.forward.parameters[name]) if residual is None else residual
+        residual = torch.zeros_like(run.classified.forward.parameters[name]) if residual is None else residual
         residual = wide(residual).clone(memory_format=torch.contiguous_format)
         form = run.part.forms[name].select(rows)
         form.add_to(residual, residual.new_full((len(form),), -weight))

@@ -45,7 +45,7 @@ class Outcome:
 
 
 def backward(
-    reading: ClassifiedGraph,
+    classified: ClassifiedGraph,
     *,
     summed: bool,
     checked: Container[int] = (),
@@ -56,134 +56,136 @@ def backward(
 
     With `shares`, the samples' gradients add up to the batch's, whatever its terms are divided by.
     """
-    return _Pass(reading, 1 if summed or reading.loss.ndim else reading.forward.count, checked).run(shares, pooled)
+    return _Pass(classified, 1 if summed or classified.loss.ndim else classified.forward.count, checked).run(
+        shares, pooled
+    )
 
 
 class _Pass:
-    def __init__(self, reading: ClassifiedGraph, scale: int, checked: Container[int]) -> None:
-        self.reading = reading
+    def __init__(self, classified: ClassifiedGraph, scale: int, checked: Container[int]) -> None:
+        self.classified = classified
         self.scale = scale
         self.checked = checked
-        self.collector = ToParameters(reading)
-        self.saved = SavedValues(reading.taps)
-        self.groups = UseGroups(self.collector, self.saved)
-        self.tracer = OwnerFinder(reading)
+        self.to_parameters = ToParameters(classified)
+        self.saved = SavedValues(classified.uses)
+        self.groups = UseGroups(self.to_parameters, self.saved)
+        self.tracer = OwnerFinder(classified)
         self.nonzero: list[tuple[ParameterUse, Tensor]] = []
         self.claims: list[tuple[Call, set[str]]] = []
         self.later: list[tuple[ParameterUse, Slots, Grads, list[Axis | None]]] = []
 
     def run(self, shares: bool, pooled: Pooling | None) -> Outcome:
-        reading, loss = self.reading, self.reading.loss
+        classified, loss = self.classified, self.classified.loss
         seed = torch.full_like(loss, self.scale)
-        traced = reading.scattered
+        traced = classified.scattered
         # The general path calls a node again once backward is over, so that node's saved tensors must last.
-        keep = not all(all(tap.rules.values()) for tap in reading.taps if tap.node not in reading.frontier)
+        keep = not all(all(use.rules.values()) for use in classified.uses if use.node not in classified.frontier)
         # Rules run at the precision that the user chose for float32 products, as ordinary weight gradients do. They
         # multiply only to make dense forms, whose norms and sums both come from the rounded result.
         with (
             torch.no_grad(),
             without_autocast(loss.device),
-            plain_operations(reading.forward.index),
-            scaled([] if shares else own_means(reading, pooled)),
+            plain_operations(classified.forward.index),
+            scaled([] if shares else own_means(classified, pooled)),
         ):
             for factor, scalings in self.tracer.passes() if traced else ():
                 with scaled(scalings):
-                    self._visit_taps(seed * factor, self.tracer.note, keep=True)
-            self._visit_taps(seed, self._take, keep=keep)
+                    self._visit_uses(seed * factor, self.tracer.note, keep=True)
+            self._visit_uses(seed, self._take, keep=keep)
             self.groups.flush()
-            if (root := loss.grad_fn) is None or root in reading.shared:
+            if (root := loss.grad_fn) is None or root in classified.shared:
                 with torch.enable_grad():
                     edge = get_gradient_edge(loss)
-                if edge.node in reading.shared:
+                if edge.node in classified.shared:
                     self._take_whole((edge.node, edge.output_nr))
             while self.later:
                 self._take_by_hand(*self.later.pop())
-            forms = self.collector.finish()
-        return Outcome(forms, self.collector.notes, self.nonzero, traced and bool(self.tracer.mixed))
+            forms = self.to_parameters.finish()
+        return Outcome(forms, self.to_parameters.notes, self.nonzero, traced and bool(self.tracer.mixed))
 
     def _take_whole(self, root: Edge) -> None:
-        """A loss in which nothing grows with the batch may still hold the data, summed, so it is checked like a tap."""
-        ones = torch.ones_like(self.reading.loss)
-        self.collector.add_common(root, ones)
-        if (key := self.reading.shared[root[0]]) not in self.checked:
+        """A loss in which nothing grows with the batch may still hold the data, summed, so it is checked like a use."""
+        ones = torch.ones_like(self.classified.loss)
+        self.to_parameters.add_common(root, ones)
+        if (key := self.classified.shared[root[0]]) not in self.checked:
             self.nonzero.append((ParameterUse(key, root[0], (root,), ((0, root),)), ones.any()))
 
-    def _visit_taps(self, seed: Tensor, visit: Callable[[ParameterUse, Grads], None], *, keep: bool) -> None:
-        """Run backward as far as the frontier, and visit each tap as its gradient becomes known."""
-        reading = self.reading
+    def _visit_uses(self, seed: Tensor, visit: Callable[[ParameterUse, Grads], None], *, keep: bool) -> None:
+        """Run backward as far as the earliest uses, and visit each use as its gradient becomes known."""
+        classified = self.classified
 
-        last = [tap for tap in reading.taps if tap.node in reading.frontier]
-        edges = list(dict.fromkeys(edge for tap in last for edge in tap.edges))
+        last = [use for use in classified.uses if use.node in classified.frontier]
+        edges = list(dict.fromkeys(edge for use in last for edge in use.edges))
         if not edges:
             return
 
-        def at_call(tap: ParameterUse, grads: Grads) -> None:
-            visit(tap, [grads[output] for _, output in tap.edges])
+        def at_call(use: ParameterUse, grads: Grads) -> None:
+            visit(use, [grads[output] for _, output in use.edges])
 
         handles = [
-            tap.node.register_prehook(partial(at_call if tap.call else visit, tap))
-            for tap in reading.taps
-            if tap.node not in reading.frontier
+            use.node.register_prehook(partial(at_call if use.call else visit, use))
+            for use in classified.uses
+            if use.node not in classified.frontier
         ]
         try:
             inputs = [GradientEdge(*edge) for edge in edges]
-            found = torch.autograd.grad(reading.loss, inputs, seed, retain_graph=keep, allow_unused=True)
+            found = torch.autograd.grad(classified.loss, inputs, seed, retain_graph=keep, allow_unused=True)
         finally:
             for handle in handles:
                 handle.remove()
         grads = dict(zip(edges, found, strict=True))
-        for tap in last:
-            visit(tap, [grads[edge] for edge in tap.edges])
+        for use in last:
+            visit(use, [grads[edge] for edge in use.edges])
 
-    def _take(self, tap: ParameterUse, grads: Grads) -> None:
-        if tap.key not in self.checked:
-            self.nonzero += [(tap, grad.any().to(self.reading.loss.device)) for grad in grads if grad is not None]
-        if not self.reading.forward.calls and self.groups.take(tap, grads):
-            self.saved.release(tap.node)
+    def _take(self, use: ParameterUse, grads: Grads) -> None:
+        if use.key not in self.checked:
+            self.nonzero += [(use, grad.any().to(self.classified.loss.device)) for grad in grads if grad is not None]
+        if not self.classified.forward.calls and self.groups.take(use, grads):
+            self.saved.release(use.node)
             return
         if not (defined := [grad for grad in grads if grad is not None]):
             return
-        axes = [self._axis(tap, output, grad) for output, grad in enumerate(grads)]
-        if tap.call is not None:
+        axes = [self._axis(use, output, grad) for output, grad in enumerate(grads)]
+        if use.call is not None:
             if axes[0] is not None:
-                self._take_call(tap.call, tap.call.gradients(defined[0], axes[0]))
+                self._take_call(use.call, use.call.gradients(defined[0], axes[0]))
             return
-        found, left = by_rules(tap, self._unclaimed(tap), grads, axes, self.saved)
-        self.saved.release(tap.node)
+        found, left = by_rules(use, self._unclaimed(use), grads, axes, self.saved)
+        self.saved.release(use.node)
         for each in found:
-            self.collector.add(*each)
+            self.to_parameters.add(*each)
         if left:
-            self.later.append((tap, left, grads, axes))
+            self.later.append((use, left, grads, axes))
 
-    def _axis(self, tap: ParameterUse, output: int, grad: Tensor | None) -> Axis | None:
-        layout, count = tap.layouts[output], self.reading.forward.count
+    def _axis(self, use: ParameterUse, output: int, grad: Tensor | None) -> Axis | None:
+        layout, count = use.layouts[output], self.classified.forward.count
         if layout is None or grad is None:
             return None
         if layout.scattered:
-            return Scattered(layout.dim, count, self.tracer.owners(tap, output, grad, layout.dim))
-        return tap.axis if output == 0 else layout.fit(grad.shape, count)
+            return Scattered(layout.dim, count, self.tracer.owners(use, output, grad, layout.dim))
+        return use.axis if output == 0 else layout.fit(grad.shape, count)
 
     def _take_call(self, call: Call, forms: dict[nn.Parameter, Dense]) -> None:
-        names = {parameter: name for name, parameter in self.reading.forward.parameters.items()}
+        names = {parameter: name for name, parameter in self.classified.forward.parameters.items()}
         # The sampler of an enclosing module has answered for its parameters already.
         own = {names[parameter]: form for parameter, form in forms.items() if parameter in names}
         for name in own.keys() - self._claimed(call.nodes[0]):
-            self.collector.add_own(name, own[name], call.description)
+            self.to_parameters.add_own(name, own[name], call.description)
         self.claims.append((call, set(own)))
 
     def _claimed(self, sequence_number: int) -> set[str]:
         return {name for call, names in self.claims if sequence_number in call.nodes for name in names}
 
-    def _unclaimed(self, tap: ParameterUse) -> Slots:
-        claimed = self._claimed(tap.node._sequence_nr()) if self.claims else None
+    def _unclaimed(self, use: ParameterUse) -> Slots:
+        claimed = self._claimed(use.node._sequence_nr()) if self.claims else None
         if not claimed:
-            return tap.shared
-        return [(slot, edge) for slot, edge in tap.shared if not self.reading.reached(edge[0]).keys() <= claimed]
+            return use.shared
+        return [(slot, edge) for slot, edge in use.shared if not self.classified.reached(edge[0]).keys() <= claimed]
 
-    def _take_by_hand(self, tap: ParameterUse, slots: Slots, grads: Grads, axes: list[Axis | None]) -> None:
+    def _take_by_hand(self, use: ParameterUse, slots: Slots, grads: Grads, axes: list[Axis | None]) -> None:
         if any(axes):
-            for each in by_general_path(tap, slots, grads, axes):
-                self.collector.add(*each)
+            for each in by_general_path(use, slots, grads, axes):
+                self.to_parameters.add(*each)
         else:
-            for (_, edge), gradient in zip(slots, input_gradients(tap.node, slots, grads), strict=True):
-                self.collector.add_common(edge, gradient / self.scale)
+            for (_, edge), gradient in zip(slots, input_gradients(use.node, slots, grads), strict=True):
+                self.to_parameters.add_common(edge, gradient / self.scale)

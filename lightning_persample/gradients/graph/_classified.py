@@ -23,7 +23,7 @@ class ParameterUse:
     key: int
     node: Node
     edges: tuple[Edge, ...]  # Where the gradient is.
-    shared: tuple[tuple[int, Edge], ...] = ()  # A tap's shared inputs, each with its slot.
+    shared: tuple[tuple[int, Edge], ...] = ()  # Its shared inputs, each with its slot.
     call: Call | None = None  # Set if this is the output of a module with a grad sampler.
     slot: int = 0  # For a term: which input of the reducing node it is.
     layouts: Layouts = ()
@@ -44,7 +44,7 @@ class ParameterUse:
 
 @dataclass
 class ClassifiedGraph:
-    """A graph, sorted out."""
+    """The graph's nodes as shared or batched, with the places where the two meet."""
 
     forward: Forward
     loss: Tensor
@@ -54,7 +54,7 @@ class ClassifiedGraph:
     shared_shapes: set[tuple[int, bool]] = field(default_factory=set)
     batched: set[Node] = field(default_factory=set)
     frontier: set[Node] = field(default_factory=set)  # Batched nodes with no batched input.
-    taps: list[ParameterUse] = field(default_factory=list)  # The calls of modules with grad samplers come first.
+    uses: list[ParameterUse] = field(default_factory=list)  # The calls of modules with grad samplers come first.
     terms: list[ParameterUse] = field(default_factory=list)  # Where the loss reduces a batched tensor to a scalar.
     features: set[Hashable] = field(default_factory=set)
     used_once: set[str] = field(default_factory=set)  # The parameters that reach just one input of one operation.
@@ -70,10 +70,10 @@ class ClassifiedGraph:
             stack += children
         return {self.names[node]: node for node in seen if node in self.names}
 
-    def parameters_of(self, tap: ParameterUse) -> set[str]:
-        if tap.call is None:
-            return {name for _, (node, _) in tap.shared for name in self.reached(node)}
-        own = set(tap.call.module.parameters())
+    def parameters_of(self, use: ParameterUse) -> set[str]:
+        if use.call is None:
+            return {name for _, (node, _) in use.shared for name in self.reached(node)}
+        own = set(use.call.module.parameters())
         return {name for name, parameter in self.forward.parameters.items() if parameter in own}
 
     def scalar_nodes(self) -> list[Node]:

@@ -1,8 +1,8 @@
-"""Reading a graph: which nodes are batched, where the taps are, and how the samples lie at each.
+"""Classifying an autograd graph: which nodes depend on the batch, and where parameters enter.
 
-A node is *batched* if its shape grows with the batch or it has a batched input. Otherwise it is *shared*: a
-parameter, or something computed from parameters alone. A *tap* is a batched node with a shared input. One graph
-cannot show what grows, so a plan remembers what probes found, keyed by structure and not by size or position.
+A node is *batched* if its shape grows with the batch or it has a batched input. Otherwise it is *shared*: a parameter,
+or something computed from parameters alone. A *parameter use* is a batched node with a shared input. One graph cannot
+show what grows, so a plan remembers what probes found, keyed by structure and not by size or position.
 """
 
 from collections import Counter
@@ -46,55 +46,55 @@ class GraphPlan:
         if forward.calls:
             return self._read_afresh(forward, graph)
         wiring = wiring_of(graph, forward.parameters)
-        if (replay := self.replays.get(wiring)) and (reading := replay.on(forward, graph, self._arrange)):
-            return reading
-        reading = self._read_afresh(forward, graph)
+        if (replay := self.replays.get(wiring)) and (classified := replay.on(forward, graph, self._arrange)):
+            return classified
+        classified = self._read_afresh(forward, graph)
         if len(self.replays) >= _MOST_STRUCTURES:
             del self.replays[next(iter(self.replays))]
-        self.replays[wiring] = Replay(reading)
-        return reading
+        self.replays[wiring] = Replay(classified)
+        return classified
 
     def _read_afresh(self, forward: Forward, graph: Graph) -> ClassifiedGraph:
-        uses: Counter[int] = Counter()
+        seen: Counter[int] = Counter()
 
         def grows(key: int, node: Node) -> bool:
             known = self.grows.get(key, ())
-            uses[key] += 1
-            if len(known) != 1 and uses[key] > len(known):
+            seen[key] += 1
+            if len(known) != 1 and seen[key] > len(known):
                 raise Unplanned
-            return known[0] if len(known) == 1 else known[uses[key] - 1]
+            return known[0] if len(known) == 1 else known[seen[key] - 1]
 
-        reading = self.classify(forward, grows, all_terms=self.traced, graph=graph)
-        miscounted = any(len(self.grows[key]) not in (1, count) for key, count in uses.items())
-        if miscounted or not reading.shared_shapes <= self.shared_shapes:
+        classified = self.classify(forward, grows, all_terms=self.traced, graph=graph)
+        miscounted = any(len(self.grows[key]) not in (1, count) for key, count in seen.items())
+        if miscounted or not classified.shared_shapes <= self.shared_shapes:
             raise Unplanned
-        self._arrange(reading)
-        for key, sites in by_key(reading.taps + reading.terms).items():
-            reading.features.add((key, min(len(sites), _MANY_USES)))
-        reached = [(use, reading.reached(node)) for use in reading.taps for _, (node, _) in use.shared]
+        self._arrange(classified)
+        for key, alike in by_key(classified.uses + classified.terms).items():
+            classified.features.add((key, min(len(alike), _MANY_USES)))
+        reached = [(use, classified.reached(node)) for use in classified.uses for _, (node, _) in use.shared]
         if not forward.calls:
             counts = Counter(name for _, names in reached for name in names)
-            reading.used_once = {name for name, count in counts.items() if count == 1}
-        reading.tables = {name for use, names in reached if kind(use.node) in _LOOKUPS for name in names}
-        return reading
+            classified.used_once = {name for name, count in counts.items() if count == 1}
+        classified.tables = {name for use, names in reached if kind(use.node) in _LOOKUPS for name in names}
+        return classified
 
-    def _arrange(self, reading: ClassifiedGraph) -> None:
-        count = reading.forward.count
-        for key, sites in by_key(reading.taps + reading.terms).items():
-            fitting = self.fitting(key, sites, count)
+    def _arrange(self, classified: ClassifiedGraph) -> None:
+        count = classified.forward.count
+        for key, alike in by_key(classified.uses + classified.terms).items():
+            fitting = self.fitting(key, alike, count)
             if fitting is None:
                 raise Unplanned
-            for i, site in enumerate(sites):
-                site.arrange(fitting[i % len(fitting)], count)
-        reading.scattered = any(layout and layout.scattered for use in reading.taps for layout in use.layouts)
+            for i, use in enumerate(alike):
+                use.arrange(fitting[i % len(fitting)], count)
+        classified.scattered = any(layout and layout.scattered for use in classified.uses for layout in use.layouts)
 
-    def fitting(self, key: int, sites: list[ParameterUse], count: int) -> tuple[Layouts, ...] | None:
+    def fitting(self, key: int, alike: list[ParameterUse], count: int) -> tuple[Layouts, ...] | None:
         """The known layouts, if any, that can hold for all these uses of a key."""
         for known in self.layouts.get(key, ()):
-            if len(known) in (1, len(sites)) and all(
+            if len(known) in (1, len(alike)) and all(
                 layout is None or layout.scattered or layout.fit(shape_at(edge), count)
-                for i, site in enumerate(sites)
-                for layout, edge in zip(known[i % len(known)], site.edges, strict=True)
+                for i, use in enumerate(alike)
+                for layout, edge in zip(known[i % len(known)], use.edges, strict=True)
             ):
                 return known
         return None
@@ -102,21 +102,21 @@ class GraphPlan:
     def classify(
         self, forward: Forward, grows: Callable[[int, Node], bool], *, all_terms: bool, graph: Graph | None = None
     ) -> ClassifiedGraph:
-        """Sort out a graph, asking `grows` about each node whose inputs are all shared."""
+        """Classify a graph, asking `grows` about each node whose inputs are all shared."""
         assert forward.loss is not None
-        reading = ClassifiedGraph(forward, forward.loss, graph or walk(forward.loss), features=set(forward.features))
+        classified = ClassifiedGraph(forward, forward.loss, graph or walk(forward.loss), features=set(forward.features))
         names = {id(parameter): name for name, parameter in forward.parameters.items()}
-        shared, batched, means = reading.shared, reading.batched, []
-        for node, edges in reading.graph.items():
+        shared, batched, means = classified.shared, classified.batched, []
+        for node, edges in classified.graph.items():
             name = kind(node)
             if name == "AccumulateGrad":
                 if id(node.variable) in names:
-                    reading.names[node] = names[id(node.variable)]
-                    shared[node] = self._key(reading.names[node])
+                    classified.names[node] = names[id(node.variable)]
+                    shared[node] = self._key(classified.names[node])
                 continue
             if name not in _COME_AND_GO:
                 # Not the overload's number: under a dispatch mode, as in a check, some operations take another.
-                reading.features.add(name.rstrip("0123456789"))
+                classified.features.add(name.rstrip("0123456789"))
             if name == "CheckpointFunctionBackward":
                 raise Unsupported(
                     "reentrant activation checkpointing hides parameters from the graph", "Pass use_reentrant=False."
@@ -128,38 +128,38 @@ class GraphPlan:
                 shape = shape_at((node, 0))
                 key = self._key((name, inputs, len(shape)))
                 if not grows(key, node):
-                    reading.shared_shapes.add((key, shape[:1] == (1,)))
+                    classified.shared_shapes.add((key, shape[:1] == (1,)))
                     shared[node] = key
                     continue
-                reading.frontier.add(node)
+                classified.frontier.add(node)
             batched.add(node)
             if name in MEAN_LOSSES:
                 means.append(node)
             if max(inputs) >= 0:
                 outputs = node._input_metadata
-                key = self._key(("tap", name, inputs, len(outputs), len(outputs[0].shape)))
+                key = self._key(("use", name, inputs, len(outputs), len(outputs[0].shape)))
                 slots = tuple([(slot, edge) for slot, edge in enumerate(edges) if inputs[slot] >= 0])
-                reading.taps.append(ParameterUse(key, node, tuple([(node, k) for k in range(len(outputs))]), slots))
-        reading.taps[:0] = [
+                classified.uses.append(ParameterUse(key, node, tuple([(node, k) for k in range(len(outputs))]), slots))
+        classified.uses[:0] = [
             ParameterUse(
                 self._key(("call", call.path, len(shape_at(call.output)))), call.output[0], (call.output,), call=call
             )
             for call in forward.calls
             if call.output[0] in batched
         ]
-        for node in dict.fromkeys(means + (reading.scalar_nodes() if all_terms else [])):
-            for slot, edge in enumerate(reading.graph[node]):
+        for node in dict.fromkeys(means + (classified.scalar_nodes() if all_terms else [])):
+            for slot, edge in enumerate(classified.graph[node]):
                 if edge[0] in batched and shape_at(edge) and not shape_at((node, 0)):
                     key = self._key(("term", kind(node), slot, len(shape_at(edge))))
-                    reading.terms.append(ParameterUse(key, node, (edge,), slot=slot))
-        return reading
+                    classified.terms.append(ParameterUse(key, node, (edge,), slot=slot))
+        return classified
 
     def _key(self, structure: Hashable) -> int:
         return self.keys.setdefault(structure, len(self.keys))
 
 
-def by_key(sites: list[ParameterUse]) -> dict[int, list[ParameterUse]]:
+def by_key(alike: list[ParameterUse]) -> dict[int, list[ParameterUse]]:
     groups: dict[int, list[ParameterUse]] = {}
-    for site in sites:
-        groups.setdefault(site.key, []).append(site)
+    for use in alike:
+        groups.setdefault(use.key, []).append(use)
     return groups

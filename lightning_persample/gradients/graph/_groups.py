@@ -41,8 +41,8 @@ class _Group:
 class UseGroups:
     """The uses of one backward pass that are waiting for others like them."""
 
-    def __init__(self, collector: ToParameters, saved: SavedValues) -> None:
-        self._collector = collector
+    def __init__(self, to_parameters: ToParameters, saved: SavedValues) -> None:
+        self._to_parameters = to_parameters
         self._saved = saved
         self._groups: dict[Hashable, _Group] = {}
         self._waiting = 0
@@ -80,7 +80,7 @@ class UseGroups:
 
     def _likeness(self, use: ParameterUse, axis: Strided) -> tuple[Hashable, list[Destination]]:
         """What the uses of a group have in common besides their operands' shapes, and this one's destinations."""
-        destinations = [self._collector.destination(edge) for _, edge in use.shared]
+        destinations = [self._to_parameters.destination(edge) for _, edge in use.shared]
         distinct = all(each.only_use for each in destinations)
         inputs = [(each.steps, each.shape, None if distinct else each.base) for each in destinations]
         found = (kind(use.node), axis.dim, axis.outer, *use.rules, *inputs), destinations
@@ -110,9 +110,9 @@ class UseGroups:
             assert rule is not None
             form = rule.function(Operands(saved.__getitem__, slot, shape_at(edge), grads[0], axis, grads))
             if group.distinct and size > 1:
-                self._collector.add_each((each.shared[index][1] for each in group.uses), destinations, form, how)
+                self._to_parameters.add_each((each.shared[index][1] for each in group.uses), destinations, form, how)
             else:
-                self._collector.place(edge, destinations[0], form, how)
+                self._to_parameters.place(edge, destinations[0], form, how)
 
 
 def _joined(tensors: Sequence[Tensor], dim: int, outer: int) -> Tensor:

@@ -21,20 +21,20 @@ Scaling = tuple[ParameterUse, Axis, Tensor]
 Pooling = Callable[[Tensor], Tensor]  # From `[B]` to `[B]`. Equal counts must stay as they are.
 
 
-def _regular_terms(reading: ClassifiedGraph) -> Iterator[tuple[ParameterUse, Axis]]:
-    for term in reading.terms:
+def _regular_terms(classified: ClassifiedGraph) -> Iterator[tuple[ParameterUse, Axis]]:
+    for term in classified.terms:
         (layout,) = term.layouts
-        if layout and not layout.scattered and (axis := layout.fit(shape_at(term.edges[0]), reading.forward.count)):
+        if layout and not layout.scattered and (axis := layout.fit(shape_at(term.edges[0]), classified.forward.count)):
             yield term, axis
 
 
-def own_means(reading: ClassifiedGraph, pooled: Pooling | None = None) -> list[Scaling]:
+def own_means(classified: ClassifiedGraph, pooled: Pooling | None = None) -> list[Scaling]:
     """Mean cross-entropy divides by the whole batch's count of targets. These factors make it each sample's own.
 
     `pooled` replaces the samples' counts, for samples that are to share one mean.
     """
     scalings = []
-    for term, axis in _regular_terms(reading):
+    for term, axis in _regular_terms(classified):
         node = term.node
         if kind(node) in MEAN_LOSSES and node._saved_reduction == 1 and axis.dim == 0:
             target, class_weights = node._saved_target, node._saved_weight
@@ -74,34 +74,34 @@ class OwnerFinder:
     a row's gradient grows by just its owner's scale, and a row that grows by anything else is mixed.
     """
 
-    def __init__(self, reading: ClassifiedGraph) -> None:
-        self._reading = reading
+    def __init__(self, classified: ClassifiedGraph) -> None:
+        self._classified = classified
         self._sizes: dict[tuple[ParameterUse, int], list[Tensor]] = {}
-        self.mixed = torch.zeros((), dtype=torch.bool, device=reading.loss.device)
+        self.mixed = torch.zeros((), dtype=torch.bool, device=classified.loss.device)
 
     def passes(self) -> Iterator[tuple[Tensor | float, list[Scaling]]]:
         """For each tracing pass, a factor for the loss and the scalings of its terms."""
-        loss, count, place = self._reading.loss, self._reading.forward.count, 1
+        loss, count, place = self._classified.loss, self._classified.forward.count, 1
         while place < count:
             digits = torch.arange(count, device=loss.device) // place % _DIGITS
             scales = torch.exp2(digits.to(wide_dtype(loss.dtype)) - _DIGITS // 2)
             if loss.ndim:
                 yield scales.to(loss.dtype), []
             else:
-                yield 1.0, [(term, axis, scales) for term, axis in _regular_terms(self._reading)]
+                yield 1.0, [(term, axis, scales) for term, axis in _regular_terms(self._classified)]
             place *= _DIGITS
 
-    def note(self, tap: ParameterUse, grads: Sequence[Tensor | None]) -> None:
-        for output, (layout, grad) in enumerate(zip(tap.layouts, grads, strict=True)):
+    def note(self, use: ParameterUse, grads: Sequence[Tensor | None]) -> None:
+        for output, (layout, grad) in enumerate(zip(use.layouts, grads, strict=True)):
             if layout and layout.scattered and grad is not None:
-                self._sizes.setdefault((tap, output), []).append(_row_sizes(grad, layout.dim))
+                self._sizes.setdefault((use, output), []).append(_row_sizes(grad, layout.dim))
 
-    def owners(self, tap: ParameterUse, output: int, grad: Tensor, dim: int) -> Tensor:
+    def owners(self, use: ParameterUse, output: int, grad: Tensor, dim: int) -> Tensor:
         """`[rows]`, from the unscaled gradient. A row whose gradient is zero has no owner."""
-        plain, count = _row_sizes(grad, dim), self._reading.forward.count
+        plain, count = _row_sizes(grad, dim), self._classified.forward.count
         unowned = plain < _NEGLIGIBLE
         owners = torch.zeros_like(plain, dtype=torch.long)
-        for place, sizes in enumerate(self._sizes.pop((tap, output))):
+        for place, sizes in enumerate(self._sizes.pop((use, output))):
             digits = (sizes / plain).log2_().add_(_DIGITS // 2).masked_fill_(unowned, 0)
             self.mixed |= ~((digits - digits.round()).abs() < 0.01).all()
             owners += digits.nan_to_num_(0, 0, 0).round_().long() * _DIGITS**place

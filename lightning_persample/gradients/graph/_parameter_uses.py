@@ -1,4 +1,4 @@
-"""Turning the gradient at a tap into forms: by a rule, or else by the general path."""
+"""Turning the gradient at a parameter use into forms: by a rule, or else by the general path."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -21,18 +21,18 @@ Found = tuple[Edge, Form, str]  # A shared input, its form, and how that was obt
 
 
 def by_rules(
-    tap: ParameterUse, slots: Slots, grads: Sequence[Tensor | None], axes: Sequence[Axis | None], saved: SavedValues
+    use: ParameterUse, slots: Slots, grads: Sequence[Tensor | None], axes: Sequence[Axis | None], saved: SavedValues
 ) -> tuple[list[Found], Slots]:
     """The forms that rules give, and the inputs that no rule covers."""
     found, left = [], []
     grad, axis = grads[0], axes[0]
     for slot, edge in slots:
-        rule = tap.rules.get(slot)
+        rule = use.rules.get(slot)
         if rule is None or grad is None or axis is None:
             left.append((slot, edge))
         else:
-            form = rule.function(Operands(partial(saved.get, tap.node), slot, shape_at(edge), grad, axis, grads))
-            found.append((edge, form, f"rule for {kind(tap.node)}"))
+            form = rule.function(Operands(partial(saved.get, use.node), slot, shape_at(edge), grad, axis, grads))
+            found.append((edge, form, f"rule for {kind(use.node)}"))
     return found, left
 
 
@@ -63,12 +63,12 @@ def _as_dense(gradient: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def by_general_path(
-    tap: ParameterUse, slots: Slots, grads: Sequence[Tensor | None], axes: Sequence[Axis | None]
+    use: ParameterUse, slots: Slots, grads: Sequence[Tensor | None], axes: Sequence[Axis | None]
 ) -> list[Found]:
     """Exact for any node: call it once a sample, with the other samples' rows zeroed."""
     if any(axis is None and grad is not None for grad, axis in zip(grads, axes, strict=True)):
         raise Unsupported(
-            f"{kind(tap.node)} has an output that is summed over the batch",
+            f"{kind(use.node)} has an output that is summed over the batch",
             "Keep each sample's computation apart from the others' until the loss.",
         )
     count = next(axis.count for axis in axes if axis)
@@ -79,15 +79,15 @@ def by_general_path(
             None if grad is None or axis is None else scaled_rows(grad, axis, mask)
             for grad, axis in zip(grads, axes, strict=True)
         ]
-        for values, gradient in zip(dense, input_gradients(tap.node, slots, own), strict=True):
+        for values, gradient in zip(dense, input_gradients(use.node, slots, own), strict=True):
             values[i] = gradient
-    how = f"general path: no rule covers this {kind(tap.node)}"
+    how = f"general path: no rule covers this {kind(use.node)}"
     return [(edge, Dense(values), how) for (_, edge), values in zip(slots, dense, strict=True)]
 
 
-def tap_forms(
-    tap: ParameterUse, grads: Sequence[Tensor | None], axes: Sequence[Axis | None], saved: SavedValues
+def forms_of(
+    use: ParameterUse, grads: Sequence[Tensor | None], axes: Sequence[Axis | None], saved: SavedValues
 ) -> list[Found]:
-    """All of a tap's forms, outside a backward pass."""
-    found, left = by_rules(tap, tap.shared, grads, axes, saved)
-    return found + (by_general_path(tap, left, grads, axes) if left else [])
+    """All of a use's forms, outside a backward pass."""
+    found, left = by_rules(use, use.shared, grads, axes, saved)
+    return found + (by_general_path(use, left, grads, axes) if left else [])

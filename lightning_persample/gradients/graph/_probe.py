@@ -17,7 +17,7 @@ from lightning_persample.gradients.graph._classified import ClassifiedGraph, Lay
 from lightning_persample.gradients.graph._classify import GraphPlan, by_key
 from lightning_persample.gradients.graph._forward import Forward, plain_operations
 from lightning_persample.gradients.graph._layout import Axis, Layout
-from lightning_persample.gradients.graph._parameter_uses import tap_forms
+from lightning_persample.gradients.graph._parameter_uses import forms_of
 from lightning_persample.gradients.graph._saved_values import SavedValues
 from lightning_persample.gradients.graph._walk import Node, kind, shape_at
 
@@ -50,13 +50,13 @@ def learn(plan: GraphPlan, smaller: Forward, larger: Forward) -> None:
     plan.shared_shapes |= large.shared_shapes
 
     found = _layouts(small, large)
-    taps = by_key(large.taps)
-    plan.traced |= any(layout and layout.scattered for key in taps for each in found[key] for layout in each)
-    for key, sites in by_key(large.taps + large.terms).items():
+    use_keys = by_key(large.uses)
+    plan.traced |= any(layout and layout.scattered for key in use_keys for each in found[key] for layout in each)
+    for key, uses in by_key(large.uses + large.terms).items():
         each = found[key]
-        if plan.traced and key in taps:
-            each = [_as_traced(site, layouts) for site, layouts in zip(sites, each, strict=True)]
-        _remember(plan, key, sites, each, larger.count)
+        if plan.traced and key in use_keys:
+            each = [_as_traced(use, layouts) for use, layouts in zip(uses, each, strict=True)]
+        _remember(plan, key, uses, each, larger.count)
 
 
 def _changes_with_the_batch(node: Node) -> Unsupported:
@@ -86,8 +86,8 @@ def _growth(smaller: Forward, larger: Forward) -> dict[Node, bool]:
 
 
 def _layouts(small: ClassifiedGraph, large: ClassifiedGraph) -> dict[int, list[Layouts]]:
-    sites = large.taps + large.terms
-    edges = list(dict.fromkeys(edge for site in sites for edge in site.edges))
+    uses = large.uses + large.terms
+    edges = list(dict.fromkeys(edge for use in uses for edge in use.edges))
     if not edges:
         return {}
     with plain_operations(large.forward.index):
@@ -99,13 +99,13 @@ def _layouts(small: ClassifiedGraph, large: ClassifiedGraph) -> dict[int, list[L
             allow_unused=True,
         )
     grads = dict(zip(edges, found, strict=True))
-    twins = by_key(small.taps + small.terms)
+    twins = by_key(small.uses + small.terms)
     layouts: dict[int, list[Layouts]] = {}
-    for key, group in by_key(sites).items():
+    for key, group in by_key(uses).items():
         if len(twins.get(key, ())) == len(group):
             layouts[key] = [
-                _site_layouts(site, twin, [grads[edge] for edge in site.edges], large)
-                for site, twin in zip(group, twins[key], strict=True)
+                _layouts_of(use, twin, [grads[edge] for edge in use.edges], large)
+                for use, twin in zip(group, twins[key], strict=True)
             ]
         elif group[0] in large.terms:
             layouts[key] = [(None,)] * len(group)
@@ -114,25 +114,25 @@ def _layouts(small: ClassifiedGraph, large: ClassifiedGraph) -> dict[int, list[L
     return layouts
 
 
-def _site_layouts(
-    site: ParameterUse, twin: ParameterUse, grads: list[Tensor | None], reading: ClassifiedGraph
+def _layouts_of(
+    use: ParameterUse, twin: ParameterUse, grads: list[Tensor | None], classified: ClassifiedGraph
 ) -> Layouts:
-    count = reading.forward.count
+    count = classified.forward.count
 
     def norms(layout: Layout, axis: Axis) -> Tensor:
-        if not site.shared or len(site.edges) > 1:
+        if not use.shared or len(use.edges) > 1:
             return torch.ones(count)
-        site.arrange((layout,), count)
-        forms = tap_forms(site, grads, [axis], SavedValues(reading.taps))
+        use.arrange((layout,), count)
+        forms = forms_of(use, grads, [axis], SavedValues(classified.uses))
         return torch.stack([form.norms()[0] for _, form, _ in forms]).sum(0)
 
     layouts: list[Layout | None] = []
-    for edge, other, grad in zip(site.edges, twin.edges, grads, strict=True):
+    for edge, other, grad in zip(use.edges, twin.edges, grads, strict=True):
         before, after = shape_at(other), shape_at(edge)
         dims = [dim for dim, (old, new) in enumerate(zip(before, after, strict=True)) if old != new]
-        if len(dims) > 1 and site not in reading.terms:
+        if len(dims) > 1 and use not in classified.terms:
             raise Unsupported(
-                f"a parameter enters {kind(site.node)} on a tensor with an entry for each pair of samples",
+                f"a parameter enters {kind(use.node)} on a tensor with an entry for each pair of samples",
                 "Keep each sample's computation apart from the others'.",
             )
         if len(dims) != 1 or (grad is None and len(grads) > 1):
@@ -148,7 +148,7 @@ def _site_layouts(
 def _order_of_rows(
     dim: int, shape: tuple[int, ...], count: int, grad: Tensor | None, norms: Callable[[Layout, Axis], Tensor]
 ) -> Layout:
-    """The reading of an axis under which the two `b` slices are equal and not zero, and differ from `a`'s."""
+    """The order of an axis under which the two `b` slices are equal and not zero, and differ from `a`'s."""
     each = shape[dim] // count
     if each == 1:
         return Layout(dim, 1, 1)
@@ -156,7 +156,7 @@ def _order_of_rows(
     usual = Layout(dim, 1, None)
     if grad is None or not bool(grad.any()) or not bool(grad.isfinite().all()):
         return replace(usual, settled=False)
-    # Each row shrinks to a few numbers, so that every reading can be tried.
+    # Each row shrinks to a few numbers, so that every order can be tried.
     rows = (wide(grad) / grad.abs().max()).movedim(dim, 0).reshape(shape[dim], -1)
     waves = (
         torch.arange(rows.shape[1] * _SIGNATURE, dtype=rows.dtype, device=rows.device).square_().remainder_(97).cos_()
@@ -193,21 +193,21 @@ def _first_and_last_two(each: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return each[0], each[-2], each[-1]
 
 
-def _as_traced(site: ParameterUse, layouts: Layouts) -> Layouts:
+def _as_traced(use: ParameterUse, layouts: Layouts) -> Layouts:
     """Where some rows are routed, others can look regular by chance, so trust only the axis."""
-    if site.call is None and len(layouts) == 1 and shape_at(site.edges[0]):
+    if use.call is None and len(layouts) == 1 and shape_at(use.edges[0]):
         return (Layout(layouts[0].dim if layouts[0] else 0, None, None),)
     return layouts
 
 
-def _remember(plan: GraphPlan, key: int, sites: list[ParameterUse], each: list[Layouts], count: int) -> None:
+def _remember(plan: GraphPlan, key: int, uses: list[ParameterUse], each: list[Layouts], count: int) -> None:
     def settled(layouts: Layouts) -> bool:
         return all(layout is None or layout.settled for layout in layouts)
 
     # A use whose gradient was zero takes after the others, if they all agree.
     sure = {layouts for layouts in each if settled(layouts)}
     found = _collapsed(each if len(sure) != 1 else [*sure])
-    known = plan.fitting(key, sites, count)
+    known = plan.fitting(key, uses, count)
     if known is not None and not plan.traced and (all(map(settled, known)) or not all(map(settled, found))):
         return
     if known is not None:

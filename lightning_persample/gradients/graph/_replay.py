@@ -41,7 +41,7 @@ class Replay:
         self._shared = [places[node] for node in classified.shared], list(classified.shared.values())
         self._batched = [places[node] for node in classified.batched]
         self._frontier = [places[node] for node in classified.frontier]
-        self._uses = [(use.key, places[use.node], len(use.edges), [*dict(use.shared)]) for use in classified.taps]
+        self._uses = [(use.key, places[use.node], len(use.edges), [*dict(use.shared)]) for use in classified.uses]
         self._terms = [(term.key, places[term.node], term.slot) for term in classified.terms]
 
         # The wiring does not show shapes, so list the nodes whose shapes had a say.
@@ -49,7 +49,7 @@ class Replay:
         ends = [*classified.scalar_nodes(), *(term.node for term in classified.terms), *list(graph)[-1:]]
         ends += [child for node in ends for child, _ in graph[node] if child is not None]
         self._shaped_shared = [places[node] for node in shared]
-        self._shaped = [places[node] for node in (*(use.node for use in classified.taps), *ends)]
+        self._shaped = [places[node] for node in (*(use.node for use in classified.uses), *ends)]
         self._outline, _ = self._shapes(list(graph))
         self._arranged: dict[Hashable, tuple[bool, list[tuple]]] = {}
 
@@ -63,7 +63,7 @@ class Replay:
         if outline != self._outline:
             return None
         classified = self._laid_over(forward, graph, nodes)
-        uses = classified.taps + classified.terms
+        uses = classified.uses + classified.terms
         if (known := self._arranged.get((forward.count, sizes))) is None:
             arrange(classified)
             if len(self._arranged) == _MOST_SIZES:
@@ -101,7 +101,7 @@ class Replay:
             shared_shapes=self._shared_shapes,
             batched=set(map(at, self._batched)),
             frontier=set(map(at, self._frontier)),
-            taps=uses,
+            uses=uses,
             terms=terms,
             features=self._features | forward.features,
             used_once=self._used_once,

@@ -28,11 +28,11 @@ class SavedValues:
     """Reads saved values for the rules, during a backward pass or after it.
 
     A checkpointed block is recomputed once for each backward pass that reads from it, and hands each tensor over
-    only once a pass. So what all its taps saved is read together, in a small pass of its own.
+    only once a pass. So what all its uses saved is read together, in a small pass of its own.
     """
 
-    def __init__(self, taps: list[ParameterUse]) -> None:
-        self._taps = taps
+    def __init__(self, uses: list[ParameterUse]) -> None:
+        self._uses = uses
         self._blocks: dict[Any, list[tuple[Node, str]]] | None = None
         self._read: dict[Node, dict[str, Any]] = {}
 
@@ -52,7 +52,7 @@ class SavedValues:
     def _by_block(self) -> dict[Any, list[tuple[Node, str]]]:
         if self._blocks is None:
             self._blocks = {}
-            for node in dict.fromkeys(tap.node for tap in self._taps):
+            for node in dict.fromkeys(use.node for use in self._uses):
                 for name in _tensor_names(node):
                     try:
                         self._blocks.setdefault(_unpacker(node, name), []).append((node, name))

@@ -1,4 +1,4 @@
-"""Carrying forms from taps down the shared part of the graph, to the parameters."""
+"""Taking forms from where a parameter is used, through the shared part of the graph, to the parameter."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -80,8 +80,8 @@ class Derived(Form):
 class ToParameters:
     """Gathers the forms of one backward pass by parameter, each in its smallest form as it arrives."""
 
-    def __init__(self, reading: ClassifiedGraph) -> None:
-        self.reading = reading
+    def __init__(self, classified: ClassifiedGraph) -> None:
+        self.classified = classified
         self.notes: dict[str, dict[str, None]] = {}  # For each parameter, how its uses were handled.
         self._uses: dict[str, list[Use]] = {}
         self._finished: dict[str, Form] = {}
@@ -89,11 +89,11 @@ class ToParameters:
         self._common: list[tuple[Edge, Tensor]] = []
 
     def destination(self, edge: Edge) -> Destination:
-        reading = self.reading
-        base, steps = base_of(reading.graph, edge)
-        if (name := reading.names.get(base[0])) is None:
+        classified = self.classified
+        base, steps = base_of(classified.graph, edge)
+        if (name := classified.names.get(base[0])) is None:
             return Destination(base, shape_at(base), steps, False)
-        return Destination(name, reading.forward.parameters[name].shape, steps, name in reading.used_once)
+        return Destination(name, classified.forward.parameters[name].shape, steps, name in classified.used_once)
 
     def add(self, edge: Edge, form: Form, how: str) -> None:
         """Take the form of the shared tensor at `edge`."""
@@ -112,7 +112,7 @@ class ToParameters:
 
     def add_each(self, edges: Iterable[Edge], destinations: Sequence[Destination], form: Form, how: str) -> None:
         """Take `K * B` gradients for `K` parameters of one shape, each of which has only this use."""
-        first, count = destinations[0], self.reading.forward.count
+        first, count = destinations[0], self.classified.forward.count
         found = placement(first.shape, first.steps, form.shape, type(form) is Factored)
         if found and found.whole:
             compact = _oriented(form, found).compact_rounded()
@@ -136,7 +136,7 @@ class ToParameters:
     def finish(self) -> dict[str, Form]:
         """One form for each parameter that was used. Call it outside a backward pass."""
         if self._common:
-            ones = wide(self._common[0][1].new_ones(self.reading.forward.count))
+            ones = wide(self._common[0][1].new_ones(self.classified.forward.count))
             self._share([edge for edge, _ in self._common], [grad for _, grad in self._common], ones)
         derived: dict[str, Derived] = {}
         for edge, form, how in self._computed:
@@ -144,26 +144,26 @@ class ToParameters:
                 scales = form.dense().flatten()
                 self._share([edge], [scales.new_ones(1)], scales)
                 continue
-            for name, leaf in self.reading.reached(edge[0]).items():
+            for name, leaf in self.classified.reached(edge[0]).items():
                 derived.setdefault(name, Derived([], leaf, leaf.variable._version)).roots.append((edge, form))
                 self.notes.setdefault(name, {})[
-                    f"{how}, on the result of {kind(base_of(self.reading.graph, edge)[0][0])}"
+                    f"{how}, on the result of {kind(base_of(self.classified.graph, edge)[0][0])}"
                 ] = None
         for name, form in derived.items():
             self.add_own(name, form, "")
-        parameters = self.reading.forward.parameters
+        parameters = self.classified.forward.parameters
         return self._finished | {name: _single(uses, parameters[name]) for name, uses in self._uses.items()}
 
     def _place(self, name: str, found: Placement, form: Form, how: str, *, only_use: bool) -> None:
         form, window, uses = _oriented(form, found), found.view, self._uses.setdefault(name, [])
         if only_use:
             form = form.compact_rounded()
-        elif not (isinstance(form, Factored) and form.is_small and name in self.reading.tables):
+        elif not (isinstance(form, Factored) and form.is_small and name in self.classified.tables):
             # Beside a lookup, as in a tied head, factors have a formula for the cross term and spare a whole table.
             form = form.compact()
         if how:
             self.notes.setdefault(name, {})[how] = None
-        whole = self.reading.forward.parameters[name].shape
+        whole = self.classified.forward.parameters[name].shape
         if isinstance(form, Dense) and found.whole and form.shape != whole:
             window, form = ParameterView.whole(whole), Dense(form.values.reshape(len(form), *whole))
         for i, (other, earlier) in enumerate(uses if isinstance(form, Dense) else ()):
@@ -174,14 +174,14 @@ class ToParameters:
 
     def _look_up(self, lookup: Edge, values: Tensor, how: str) -> None:
         """A lookup with no sample axis, such as of positions, keeps its rows."""
-        table = self.reading.graph[lookup[0]][0]
+        table = self.classified.graph[lookup[0]][0]
         indices = lookup[0]._saved_indices.reshape(1, -1).long()
         values = values.view(len(values), indices.shape[1], values.shape[-1])
         values = values.masked_fill_((indices == signed(lookup[0]._saved_padding_idx))[..., None], 0)
         self.add(table, Rows(indices.expand(len(values), -1), values, shape_at(table)[0]), f"{how}, on a shared lookup")
 
     def _share(self, edges: list[Edge], grads: list[Tensor], scales: Tensor) -> None:
-        leaves = {name: leaf for node, _ in edges for name, leaf in self.reading.reached(node).items()}
+        leaves = {name: leaf for node, _ in edges for name, leaf in self.classified.reached(node).items()}
         for name, gradient in zip(leaves, _backpropagated(edges, grads, list(leaves.values())), strict=True):
             if gradient is not None:
                 self.add_own(name, Common(scales, gradient.to_dense()), "a term with no sample axis")
