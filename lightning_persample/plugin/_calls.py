@@ -18,6 +18,7 @@ from lightning_persample.data._micro_batches import NOT_COLLATED
 from lightning_persample.gradients._objective import Objective, is_dry_run
 from lightning_persample.plugin import _lightning, _patches
 from lightning_persample.plugin._logs import LogBuffer, Shared
+from lightning_persample.plugin._metric_states import ListStates, even_out, list_states
 from lightning_persample.plugin._outputs import emptied, join
 from lightning_persample.plugin._ranks import ranks_of
 
@@ -108,20 +109,22 @@ class StepCalls:
 
         return _patches.take_over_transfer(self._trainer, transfer)
 
-    def run(self, work: Callable[[], None], together: Callable[[Callable[[], Shared]], list[Shared]]) -> None:
+    def run(self, work: Callable[[], None], together: Callable[[Callable[[], Any]], list[Any]]) -> None:
         """Run ``work``, which makes this batch's calls, and log for them all.
 
         ``together`` runs a function and gives every rank's result, as :meth:`Ranks.run` does.
         """
 
-        def alone() -> Shared:
+        def alone() -> tuple[Shared, ListStates]:
             with self.isolated():
                 work()
-            return self.logs.shared() if self.ranks.world_size > 1 else {}
+            return (self.logs.shared(), list_states(self._module)) if self.ranks.world_size > 1 else ({}, {})
 
         self._outputs = []
         try:
-            self.logs.merge(together(alone), self.ranks)
+            shared, states = zip(*together(alone), strict=True)
+            even_out(self._module, states)
+            self.logs.merge(shared, self.ranks)
             self.logs.flush()
         finally:
             self._transferred = None

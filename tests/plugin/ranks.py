@@ -23,7 +23,8 @@ from scipy.stats import binom
 from torch import nn
 from torch.nn import functional as F
 from torch.utils import data as D
-from torchmetrics import MeanMetric
+from torchmetrics import AUROC, CatMetric, MeanMetric
+from torchmetrics.retrieval import RetrievalMRR
 
 from lightning_persample import PerSampleStrategy, PrivacyError
 from tests.plugin import parts
@@ -142,6 +143,40 @@ def logs():
             expected = dict.fromkeys(["length_step", "length_epoch", "metric", "eager"], mean)
             expected |= {"rows": sum(lengths), "checked": 3, "seen_epoch": 6}
             assert {name: fit.callback_metrics[name].item() for name in expected} == pytest.approx(expected)
+
+
+class Collecting(Net):
+    """Its metrics keep lists: joined or not, of rows or of scalars, and logged or only updated."""
+
+    def __init__(self):
+        super().__init__()
+        self.auroc, self.labels, self.ranking = AUROC("multiclass", num_classes=3), CatMetric(), RetrievalMRR()
+        self.seen = []
+
+    def training_step(self, batch, batch_idx):
+        _, y = batch
+        self.auroc.update(F.one_hot(y, 3).float(), y)
+        self.log("auroc", self.auroc, on_step=False, on_epoch=True)
+        for label in y:
+            self.labels.update(label)
+        self.ranking.update(y + 1.0, y >= 0, torch.zeros_like(y))
+        return self.loss(batch)
+
+    def on_train_epoch_end(self):
+        self.seen.append((sorted(self.labels.compute().flatten().tolist()), self.ranking.compute().item()))
+        self.labels.reset()
+        self.ranking.reset()
+
+
+def list_metrics():
+    """With one bag a rank has no sample at all, and with more the ranks run different numbers of micro-batches."""
+    for lengths in (5,), (3, 1, 2):
+        for privacy in False, True:
+            data, model = bags(lengths), Collecting()
+            fit = trainer(*[noiseless(data)] * privacy, max_epochs=2)
+            fit.fit(model, loader(data, batch_size=8))
+            assert model.seen == [([y for _, y in data], 1)] * 2
+            assert fit.callback_metrics["auroc"] == (len(data) == 3)
 
 
 class Splitting(Net):
@@ -463,6 +498,7 @@ SCENARIOS = {
         noise,
         draws,
         logs,
+        list_metrics,
         refusals,
         augmentation,
         augmented_files,
