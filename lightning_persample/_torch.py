@@ -162,3 +162,10 @@ def around_backward(context: Callable[[], AbstractContextManager[Any]]) -> Abstr
             return run(*args, **kwargs)
 
     return patch_attributes(torch.autograd, _engine_run_backward=run_within)
+
+
+def end_workers(loader: Any) -> None:
+    """Stop a DataLoader's persistent workers now. Left to the garbage collector, each can hold it up for seconds."""
+    if loader._iterator is not None:
+        loader._iterator._shutdown_workers()
+        loader._iterator = None

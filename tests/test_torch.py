@@ -1,10 +1,12 @@
 """Torch's private names still do what `_torch.py` takes them for."""
 
 from contextlib import nullcontext
+from multiprocessing import active_children
 
 import torch
 from torch import nn
 from torch.overrides import BaseTorchFunctionMode
+from torch.utils.data import DataLoader
 
 from lightning_persample import _torch
 
@@ -94,3 +96,13 @@ def test_schedulers_inside():
     a, b = schedulers.LinearLR(optimizer), schedulers.ConstantLR(optimizer)
     assert _torch.schedulers_inside(schedulers.SequentialLR(optimizer, [a, b], [3])) == [(0, a), (3, b)]
     assert _torch.schedulers_inside(schedulers.ChainedScheduler([a, b])) == [(0, a), (0, b)]
+
+
+def test_end_workers():
+    loader, before = DataLoader(range(2), num_workers=1, persistent_workers=True), set(active_children())
+    _torch.end_workers(loader)
+    batches = iter(loader)
+    (worker,) = set(active_children()) - before
+    _torch.end_workers(loader)
+    assert batches is not None and not worker.is_alive() and len(list(loader)) == 2
+    _torch.end_workers(loader)

@@ -7,12 +7,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
+from lightning_persample._torch import end_workers
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.data._micro_batches import NOT_COLLATED, collate, stacks
 from lightning_persample.data._transport import Packed, Packer
 
-Split = Callable[[list[Any]], list[list[int]]]
-"""From samples to the positions of each micro-batch."""
+Split = Callable[..., list[list[int]]]
+"""From samples, and from their request's ``sizes`` if it has any, to the positions of each micro-batch."""
 
 _OPTIONS = (
     *("num_workers", "persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout", "in_order"),
@@ -28,6 +29,8 @@ class Request:
     prepare: Callable[[str], None] | None = None
     """Runs before the phases ``"fetch"`` and ``"collate"``, in the process that fetches."""
     tag: Any = None
+    sizes: list[int] | None = None
+    """If the indices come group after group, the number in each group."""
 
 
 def why_closed(loader: Any) -> str | None:
@@ -71,6 +74,11 @@ class OpenLoader:
     def __iter__(self) -> Iterator[LogicalBatch]:
         # Not a generator: a DataLoader draws its workers' seed in iter(), and ordinary training must see it there.
         return map(_received, self._inner)
+
+    def close(self) -> None:
+        """End any persistent workers. They are not the user's loader's, so nothing else would."""
+        if (inner := vars(self).pop("_inner", None)) is not None:
+            end_workers(inner)
 
     def fetch(self, indices: list[Any]) -> list[Any]:
         """Some uncollated items, from a worker if the dataset is used to one."""
@@ -134,12 +142,13 @@ class _Assemble:
     pinned: bool
     keep_samples: bool
 
-    def __call__(self, samples: list[Any], indices: list[Any] | None = None, tag: Any = None) -> Any:
-        groups = self.split(samples) if samples else []
+    def __call__(self, samples: list[Any], request: Request | None = None) -> Any:
+        indices, tag, sizes = (request.indices, request.tag, request.sizes) if request else (None, None, None)
+        groups = [] if not samples else self.split(samples) if sizes is None else self.split(samples, sizes)
         collated = partial(self._collate, samples)
         if get_worker_info() is None:
             batches = [collated(g) if self.pinned or n == 0 else NOT_COLLATED for n, g in enumerate(groups)]
-            return LogicalBatch.of(indices, samples, groups, batches, tag)
+            return LogicalBatch.of(indices, samples, groups, batches, tag, sizes)
         # Stacking a lone sample is only a copy, and sending both would double the memory that ragged samples take.
         spare = self.keep_samples and not self.pinned and stacks(self.collate_fn)
         sent = [n for n, g in enumerate(groups) if n == 0 or len(g) > 1 or not spare]
@@ -147,7 +156,7 @@ class _Assemble:
         packer.add(samples if self.keep_samples else [None] * len(samples))
         for n in sent:
             packer.add(collated(groups[n]))
-        return _PackedBatch(packer.pack(), indices, groups, sent, tag)
+        return _PackedBatch(packer.pack(), indices, groups, sent, tag, sizes)
 
     def _collate(self, samples: list[Any], positions: list[int]) -> Any:
         return collate(self.collate_fn, [samples[i] for i in positions])
@@ -162,12 +171,13 @@ class _PackedBatch:
     groups: list[list[int]]
     collated: list[int]
     tag: Any
+    sizes: list[int] | None
 
     def open(self) -> LogicalBatch:
         samples, *batches = self.packed.unpack()
         by_group = dict(zip(self.collated, batches, strict=True))
         batches = [by_group.get(n, NOT_COLLATED) for n in range(len(self.groups))]
-        return LogicalBatch.of(self.indices, samples, self.groups, batches, self.tag)
+        return LogicalBatch.of(self.indices, samples, self.groups, batches, self.tag, self.sizes)
 
     def pin_memory(self) -> LogicalBatch:
         return self.open().pin_memory()
@@ -191,7 +201,7 @@ class _Reader(Dataset):
         if not isinstance(samples, list) or len(samples) != len(request.indices):
             # The dataset stacks its own batches, so there are no samples to keep.
             return self.assemble.collate_fn(samples)
-        return self.assemble(samples, request.indices, request.tag)
+        return self.assemble(samples, request)
 
 
 def _start_worker(user_init: Callable[[int], None] | None, worker_id: int) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from lightning_persample.data._group_batches import by_group
 from lightning_persample.data._micro_batches import NOT_COLLATED, MicroBatch, collate
 
 
@@ -23,16 +24,25 @@ class LogicalBatch:
     micros: list[MicroBatch]
     tag: Any = None
     """Whatever the request for this batch carried."""
+    sizes: list[int] | None = None
+    """If the samples are rows that come group after group, the number in each group."""
+    rest: Iterator["LogicalBatch"] = field(default_factory=lambda: iter(()))
+    """Further samples of this batch, which arrive while it is drained."""
 
     @classmethod
     def of(
-        cls, indices: list[Any] | None, samples: list[Any], groups: list[list[int]], batches: list[Any], tag: Any
+        cls, indices: list[Any] | None, samples: list[Any], groups: list[list[int]], batches: list[Any], *more: Any
     ) -> "LogicalBatch":
         micros = [MicroBatch(g, [samples[i] for i in g], batch) for g, batch in zip(groups, batches, strict=True)]
-        return cls(indices, samples, micros, tag)
+        return cls(indices, samples, micros, *more)
 
     def drain(self) -> Iterator[MicroBatch]:
         """Hand each micro-batch over, and keep no hold on its collated form."""
+        yield from self._own() if self.sizes is None else by_group(self._own(), self.sizes)
+        for more in self.rest:
+            yield from more.drain()
+
+    def _own(self) -> Iterator[MicroBatch]:
         for micro in self.micros:
             handed, micro.batch = dataclasses.replace(micro), NOT_COLLATED
             yield handed

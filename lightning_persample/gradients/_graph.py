@@ -2,7 +2,7 @@
 
 import random
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +15,7 @@ from lightning_persample.gradients.check._checker import BatchTraits, Checker, v
 from lightning_persample.gradients.check._comparison import VISIBLE
 from lightning_persample.gradients.check._sample_choice import pick
 from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
-from lightning_persample.gradients.graph._backward import backward
+from lightning_persample.gradients.graph._backward import Outcome, backward
 from lightning_persample.gradients.graph._classify import ClassifiedGraph
 from lightning_persample.gradients.graph._forward import Forward
 from lightning_persample.gradients.trace._own_sums import Sums, with_own_sums
@@ -122,8 +122,9 @@ class CheckedGraph:
             return None
         shares = self._shares and bool(forward.index.batch_norms)
         summed, corrections = bool(coverage.summed), plan.corrections
-        outcome = backward(graph, summed=summed, checked=coverage.checked(traits), shares=shares)
-        gradients = MicroBatchGradients(micro.positions, forward.parameters, outcome.forms)
+        outcome, gradients = self._backward(
+            graph, micro, summed=summed, checked=coverage.checked(traits), shares=shares
+        )
         if not (gradients.measure(self._by_parameter) or shares):
             return gradients, False
         if outcome.mixed:
@@ -140,6 +141,12 @@ class CheckedGraph:
             if (summed, corrections) != (bool(coverage.summed), plan.corrections):
                 raise Outdated
         return gradients, True
+
+    def _backward(
+        self, graph: ClassifiedGraph, micro: MicroBatch, *, summed: bool, checked: Container[int], shares: bool
+    ) -> tuple[Outcome, MicroBatchGradients]:
+        outcome = backward(graph, summed=summed, checked=checked, shares=shares)
+        return outcome, MicroBatchGradients(micro.positions, graph.forward.parameters, outcome.forms)
 
     def covers(self, forward: Forward, traits: BatchTraits) -> bool:
         """Whether passes like this one have been through a check."""

@@ -80,6 +80,18 @@ def loss_alone(
         ) from error
 
 
+def loss_of_rows(
+    objective: Objective, rows: Sequence[Any], batch: Any, *, watched: Objective | None = None
+) -> Tensor | None:
+    """As `loss_alone`, for one sample or for the rows of a group as one batch. A loss for each row is averaged."""
+    if len(rows) == 1:
+        return loss_alone(objective, rows[0], batch, watched=watched)
+    batch = collate(objective.collate_fn, rows) if batch is NOT_COLLATED else batch
+    with torch.enable_grad(), uncompiled():
+        loss = (watched or objective).evaluate(batch, len(rows))
+        return loss.mean() if loss is not None and loss.ndim else loss
+
+
 def _runs_on_two(objective: Objective, sample: Any) -> bool:
     try:
         _dry_gradient_norm(objective, [sample, sample], differentiate=False)

@@ -7,11 +7,13 @@ from typing import Any, Literal
 
 import torch
 
+from lightning_persample.data._group_batches import RowByRow, rows_by_group
 from lightning_persample.data._micro_batches import NOT_COLLATED, MicroBatch, collate, stacks
 from lightning_persample.data._samples import copied
 from lightning_persample.gradients._errors import MethodError, Mixing, SamplesMixError, Unsupported
 from lightning_persample.gradients._explain import explanation
 from lightning_persample.gradients._graph import CheckedGraph, Outdated
+from lightning_persample.gradients._group_graph import GroupGraph
 from lightning_persample.gradients._loop import (
     gradient_of,
     learns_only_from_batches,
@@ -45,11 +47,17 @@ def check_method(method: str) -> None:
         raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, found {method!r}.")
 
 
+def _is_single(micro: MicroBatch) -> bool:
+    """Whether it holds one sample, which may be a group of rows."""
+    return micro.positions[0] == micro.positions[-1]
+
+
 class Runner:
     """Gives each micro-batch's per-sample gradients, by the graph method where that is right and else by the loop.
 
     With `mixing="share"`, samples that BatchNorm couples each get their share of the batch's gradient. `by_parameter`
     makes each parameter's norm exact on its own. `max_count` is the most samples that a check may run at once.
+    With `grouped`, neighbours that share a position in a micro-batch are the rows of one sample, and run as one batch.
     """
 
     def __init__(
@@ -61,11 +69,13 @@ class Runner:
         by_parameter: bool = False,
         max_count: int | None = None,
         passes: Passes | None = None,
+        grouped: bool = False,
     ) -> None:
         check_method(method)
         self.objective = objective
         self._asked, self._shares, self._max_count = method, mixing == "share", max_count
-        self._graph = CheckedGraph(by_parameter=by_parameter, shares=self._shares, max_count=max_count)
+        self._grouped, kind = grouped, GroupGraph if grouped else CheckedGraph
+        self._graph = kind(by_parameter=by_parameter, shares=self._shares, max_count=max_count)
         self._passes = passes or Passes()
         self._fallback: Unsupported | None = None
         self._said: set[str] = set()
@@ -121,14 +131,14 @@ class Runner:
     def parts(self, micro: MicroBatch) -> Iterator[MicroBatchGradients]:
         """The micro-batch's gradients, made as they are asked for: on the loop, one sample's at a time."""
         self._remark(micro.samples[0])
-        if len(micro.samples) > 1 and not self._looping and self._graph.due():
+        if not _is_single(micro) and not self._looping and self._graph.due():
             self.check(micro.samples)
-        self._only_singles |= len(micro.samples) == 1
+        self._only_singles |= _is_single(micro)
         return self._parts(micro, again=False)
 
     def _parts(self, micro: MicroBatch, *, again: bool, may_redo: bool = True) -> Iterator[MicroBatchGradients]:
         """`again` says that these samples have had their one real call."""
-        if len(micro.samples) == 1 or self._looping:
+        if _is_single(micro) or self._looping:
             yield from self._by_loop(micro, again)
             return
         pieces = self._graph.pieces(micro)
@@ -153,18 +163,18 @@ class Runner:
         self._passes.finish()
 
         # Without its bad samples the rest goes by the graph method again, since the loop rounds it differently.
-        bad = []
-        for row in suspects if may_redo else ():
-            for gradient in self._by_loop(micro.select([row]), again=True):
+        bad, rows = list[int](), rows_by_group(micro)
+        for suspect in suspects if may_redo else ():
+            for gradient in self._by_loop(micro.select(rows[suspect]), again=True):
                 if not gradient.forms or not bool(gradient.squared_norms.sum().isfinite()):
-                    bad.append(row)
+                    bad += rows[suspect]
                     yield gradient
                 del gradient
         rest = micro.select([row for row in everyone if row not in bad])
         yield from self._parts(rest, again=True, may_redo=False) if bad and rest.samples else self._by_loop(rest, True)
 
     def _by_graph(self, micro: MicroBatch) -> tuple[list[MicroBatchGradients], Sequence[int]]:
-        """The gradients if the graph method gave them, and else the rows that may have spoiled the pass."""
+        """The gradients if the graph method gave them, and else the samples that may have spoiled the pass."""
         objective, samples = self.objective, micro.samples
         batch = collate(objective.collate_fn, samples) if micro.batch is NOT_COLLATED else micro.batch
         traits = traits_of(samples, batch, stacked=stacks(objective.collate_fn))
@@ -172,24 +182,34 @@ class Runner:
         if forward is None:
             return [], ()
         if forward.loss is None:  # One sample may be the reason, and must not silence the others.
-            return [], range(len(samples))
+            return [], range(len(set(micro.positions)))
         gradients, finite = self._graph.gradients(objective, forward, micro, traits) or (None, False)
         if gradients is None or finite:
             return [gradients] if gradients else [], ()
         return [], (~gradients.squared_norms.sum(1).isfinite()).nonzero().flatten().tolist()
 
     def _by_loop(self, micro: MicroBatch, again: bool) -> Iterator[MicroBatchGradients]:
+        if isinstance(micro, RowByRow):
+            yield self._mean_of_rows(micro, again)
+            return
         parameters = None
-        for position, sample in zip(micro.positions, micro.samples, strict=True):
+        for one in [micro] if _is_single(micro) else map(micro.select, rows_by_group(micro)):
             with self._calling(again), uncompiled():
-                loss = self._passes.alone(
-                    self.objective, sample, micro.batch if len(micro.samples) == 1 else NOT_COLLATED
-                )
+                loss = self._passes.alone(self.objective, one.samples, one.batch)
                 parameters = parameters or self.objective.trainable()
-                found = [LoopGradient(position, parameters, gradient_of(loss, parameters))]
+                found = [LoopGradient(one.positions[0], parameters, gradient_of(loss, parameters))]
                 del loss
             yield found.pop()
             self._passes.finish()
+
+    def _mean_of_rows(self, group: RowByRow, again: bool) -> LoopGradient:
+        mean: dict[str, torch.Tensor] = {}
+        for piece in group.pieces:
+            for row in self._by_loop(piece, again):
+                for name, form in row.forms.items():
+                    share = form.dense()[0] / len(group.pieces)
+                    mean[name] = mean[name].add_(share) if name in mean else share
+        return LoopGradient(group.positions[0], self.objective.trainable(), mean)
 
     def _calling(self, again: bool) -> AbstractContextManager[None]:
         return self._again() if again else nullcontext()
@@ -206,7 +226,8 @@ class Runner:
         if not (self._shares and ModelIndex.of(self.objective.model).batch_norms):
             with dry_run(), untouched(self.objective.model):  # An error of the model's own outranks any fall-back.
                 loss_alone(self.objective, copied(samples[0]))
-        refused = self._asked == "graph" or self._passes.refuses_mixing
+        # On the loop the rows of a group still meet, so that is no loss, unless earlier passes are now in doubt.
+        refused = self._asked == "graph" or (self._passes.refuses_mixing and (self._passes.used or not self._grouped))
         if isinstance(failure, Mixing) and refused:
             offer = 'Or pass method="loop", which runs each sample alone, and so trains without that interaction.'
             advice = NOTHING_ALONE if self.learns_nothing_alone(samples) else f"{failure.remedy} {offer}"
@@ -217,15 +238,15 @@ class Runner:
             )
         self._fallback = failure
         warnings.warn(
-            f"Using the slower loop method, one sample at a time, because {failure.cause}. "
-            f"To restore the graph method: {failure.remedy}",
+            f"Using the slower loop method, one {'group' if self._grouped else 'sample'} at a time, because "
+            f"{failure.cause}. To restore the graph method: {failure.remedy}",
             stacklevel=2,
         )
 
     def learns_nothing_alone(self, samples: Sequence[Any]) -> bool:
         """Whether the loop would get a gradient of zero from samples that have one as a batch."""
         few = pick(samples, self.objective.collate_fn, min(_FEW, self._max_count or _FEW))
-        return bool(few) and learns_only_from_batches(self.objective, few)
+        return bool(few) and not self._grouped and learns_only_from_batches(self.objective, few)
 
     def start_lazy_layers(self, sample: Any) -> None:
         """Give lazy layers their first weights, which in a check would be constant draws."""

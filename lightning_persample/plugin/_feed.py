@@ -90,6 +90,13 @@ class Feed(CombinedLoader):
 
     def reset(self) -> None:
         super().reset()
+        self.close()
+
+    def close(self) -> None:
+        """End the workers of the loaders that were opened."""
+        for opened in self._opened:
+            if isinstance(opened, OpenLoader):
+                opened.close()
         self._opened = []
         self._fetched.clear()
 
@@ -116,6 +123,8 @@ class Intake:
 
     def _load(self, request: Callable[[], Any]) -> Any:
         loaders, training = request(), self._stage == "train"
+        if self.feed is not None:
+            self.feed.close()
         self.feed = None
         if takes_iterator(self._trainer, self._hook):
             self._closed = f"{self._hook} takes dataloader_iter"

@@ -22,13 +22,21 @@ class IsolatedGradients:
     """Gives a private step its gradients, and refuses with `PrivacyError` where samples would affect each other.
 
     Call `check` before the first step on a dataset. In each step call `begin_step`, `of` any number of times, and
-    `end_step` before anything is released. `max_count` is the most samples that any call of the loss may get.
+    `end_step` before anything is released. `max_count` is the most samples that any call of the loss may get. With
+    `grouped`, a gradient is that of a group of rows, which is never parted.
     """
 
-    def __init__(self, objective: Objective, *, method: str, by_parameter: bool, max_count: int) -> None:
+    def __init__(
+        self, objective: Objective, *, method: str, by_parameter: bool, max_count: int, grouped: bool = False
+    ) -> None:
         self._passes = TracedPasses(accepts_undecided=method == "graph", max_count=max_count, undo_writes=self._undo)
         self._runner = Runner(
-            objective, method=method, by_parameter=by_parameter, max_count=max_count, passes=self._passes
+            objective,
+            method=method,
+            by_parameter=by_parameter,
+            max_count=max_count,
+            passes=self._passes,
+            grouped=grouped,
         )
         self._max_count = max_count
         self._guard: StateGuard

@@ -18,7 +18,7 @@ from lightning_persample.data._micro_batches import NOT_COLLATED, collate, stack
 from lightning_persample.data._samples import copied
 from lightning_persample.gradients._errors import FunctionOfSums, Mixing, Unsupported
 from lightning_persample.gradients._graph import CheckedGraph
-from lightning_persample.gradients._loop import loss_alone
+from lightning_persample.gradients._loop import loss_of_rows
 from lightning_persample.gradients._objective import Objective, dry_run
 from lightning_persample.gradients._passes import Passes
 from lightning_persample.gradients.check._checker import traits_of
@@ -99,13 +99,13 @@ class TracedPasses(Passes):
         self._all_items, self._items = items, [items[0], *items[1:][-1:]]
         self.state = KeptState(self._memory, self._items, holding)
 
-    def alone(self, objective: Objective, sample: Any, batch: Any) -> Tensor | None:
+    def alone(self, objective: Objective, rows: Sequence[Any], batch: Any) -> Tensor | None:
         self.state.before_call(objective)
-        batch = collate(objective.collate_fn, [sample]) if batch is NOT_COLLATED else batch
+        batch = collate(objective.collate_fn, rows) if batch is NOT_COLLATED else batch
         generators = _generators(objective)
-        call = Call.watching(self._memory, Collation.of(objective.collate_fn, [sample], batch))
-        self._latest = objective, call, [sample], generators
-        return loss_alone(objective, sample, batch, watched=call.watched(objective))
+        call = Call.watching(self._memory, Collation.of(objective.collate_fn, rows, batch))
+        self._latest = objective, call, rows, generators
+        return loss_of_rows(objective, rows, batch, watched=call.watched(objective))
 
     def together(self, objective: Objective, graph: CheckedGraph, samples: Sequence[Any], batch: Any) -> Forward | None:
         self.state.before_call(objective)

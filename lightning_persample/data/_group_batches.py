@@ -1,0 +1,81 @@
+"""Micro-batches of rows in which no group is parted."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_persample.data._micro_batches import Collate, MicroBatch, needs_equal_shapes
+from lightning_persample.data._samples import shapes, size
+
+
+@dataclass
+class RowByRow(MicroBatch):
+    """One group whose rows cannot be one batch, and so are each one of its `pieces`."""
+
+    pieces: list[MicroBatch] = field(default_factory=list)
+
+
+def whole_groups(
+    rows: Sequence[Any], sizes: Sequence[int], collate_fn: Collate, max_count: int, singly: bool
+) -> list[list[int]]:
+    """The positions of each micro-batch, for `rows` that come group after group, with these `sizes`.
+
+    A micro-batch has at most `max_count` rows, unless it is one group, and has its largest groups first. The rows of
+    a group that cannot be collated come one by one, as all do with `singly`.
+    """
+    if singly:
+        return [[position] for position in range(len(rows))]
+    only_stacks = needs_equal_shapes(collate_fn, rows)
+    batches: list[list[int]] = []
+    alike: dict[Hashable, list[range]] = {}
+    for count, end in zip(sizes, itertools.accumulate(sizes), strict=True):
+        span = range(end - count, end)
+        kinds = {shapes(rows[position]) for position in span} if only_stacks else {None}
+        if len(kinds) == 1:
+            alike.setdefault(kinds.pop(), []).append(span)
+        else:
+            batches += [[position] for position in span]
+    for spans in alike.values():
+        spans.sort(key=len, reverse=True)
+        if not only_stacks:  # Neighbours in length need little padding.
+            spans.sort(key=lambda span: max(size(rows[position]) for position in span), reverse=True)
+        for together in _packed(spans, max_count):
+            batches.append([position for span in sorted(together, key=len, reverse=True) for position in span])
+    return batches
+
+
+def _packed(spans: list[range], max_count: int) -> list[list[range]]:
+    """Put each group in the first micro-batch that has room for it."""
+    batches: list[list[range]] = []
+    room: dict[int, int] = {}
+    for span in spans:
+        number = next((number for number, left in room.items() if left >= len(span)), len(batches))
+        if number == len(batches):
+            batches.append([])
+        batches[number].append(span)
+        room[number] = room.get(number, max_count) - len(span)
+        if room[number] <= 0:
+            del room[number]
+    return batches
+
+
+def by_group(micro_batches: Iterable[MicroBatch], sizes: Sequence[int]) -> Iterator[MicroBatch]:
+    """What `whole_groups` cut, with each row's group as its position, and with the pieces of a group joined."""
+    owners = [number for number, count in enumerate(sizes) for _ in range(count)]
+    pieces: list[MicroBatch] = []
+    for micro in micro_batches:
+        micro.positions = [owners[position] for position in micro.positions]
+        whole = sizes[micro.positions[0]]
+        if len(micro.samples) >= whole:
+            yield micro
+            continue
+        pieces.append(micro)
+        if len(pieces) == whole:
+            yield RowByRow(micro.positions * whole, [piece.samples[0] for piece in pieces], pieces=pieces)
+            pieces = []
+
+
+def rows_by_group(micro: MicroBatch) -> list[list[int]]:
+    """The rows of each group, which have one position. Without groups, each sample has its own."""
+    return [list(rows) for _, rows in itertools.groupby(range(len(micro.positions)), micro.positions.__getitem__)]

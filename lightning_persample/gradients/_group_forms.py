@@ -1,0 +1,233 @@
+"""From the gradients of rows to those of groups of neighbouring rows, still in compact forms."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from lightning_persample.gradients.forms._basic import Common, Dense, Factored, Form, Rows
+from lightning_persample.gradients.forms._combined import Combined, Streamed
+from lightning_persample.gradients.forms._convolution import Patches
+from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
+from lightning_persample.gradients.forms._precision import full_precision, wide
+from lightning_persample.gradients.forms._stacked import Stack, Stacked
+
+_MOST_PADDING = 1.75  # Padded rows over real rows, in one bucket.
+
+
+class RowGroups:
+    """Groups of neighbouring rows with these `sizes`, from row `start` on, in a micro-batch of `count` rows.
+
+    Its methods take tensors `[K * count, ...]`, in which each of `K` parameters has all the rows.
+    """
+
+    def __init__(self, sizes: Sequence[int], device: torch.device, start: int = 0, count: int | None = None) -> None:
+        self.sizes, self.device = sizes, device
+        self._start, self._length = start, sum(sizes)
+        self._count = count or self._length
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """`sizes`, on the device."""
+        return self._on_device(list(self.sizes))
+
+    @cached_property
+    def owners(self) -> Tensor:
+        """Each row's group."""
+        return self._on_device([group for group, size in enumerate(self.sizes) for _ in range(size)])
+
+    @cached_property
+    def buckets(self) -> list["RowGroups"]:
+        """Runs of groups that are near enough in size to be padded to one. They are few if the largest come first."""
+        runs: list[list[int]] = [[]]
+        largest = real = 0
+        for size in self.sizes:
+            largest, real = max(largest, size), real + size
+            if largest * (len(runs[-1]) + 1) > _MOST_PADDING * real:
+                runs.append([])
+                largest = real = size
+            runs[-1].append(size)
+        starts = accumulate(map(sum, runs), initial=0)
+        buckets = [RowGroups(run, self.device, start, self._count) for run, start in zip(runs, starts, strict=False)]
+        return buckets if len(runs) > 1 else [self]
+
+    def total(self, values: Tensor) -> Tensor:
+        """`[K * groups, ...]`: the sum of each group's rows. A row that is not finite spoils its own group alone."""
+        rows = wide(self._own(values))
+        return (
+            rows.new_zeros(len(rows), len(self.sizes), *rows.shape[2:]).index_add_(1, self.owners, rows).flatten(0, 1)
+        )
+
+    def pooled(self, values: Tensor) -> Tensor:
+        """For each row, the mean of `values`, `[count]`, over its group."""
+        return (self.total(values) / self.lengths)[self.owners]
+
+    def padded(self, values: Tensor, *, zeros: bool) -> Tensor:
+        """`[K * groups, largest size, ...]`. A smaller group is filled up with zeros, or else with its own last row."""
+        rows, shape = self._own(values), (len(self.sizes), max(self.sizes))
+        if min(self.sizes) == shape[1]:
+            return rows.unflatten(1, shape).flatten(0, 1)
+        index, filling = self._slots
+        rows = rows.index_select(1, index)
+        return (rows.index_fill_(1, filling, 0) if zeros else rows).view(-1, shape[1], *rows.shape[2:])
+
+    @cached_property
+    def _slots(self) -> tuple[Tensor, Tensor]:
+        """The row in each place of the padded groups, and the places that are filling."""
+        width = max(self.sizes)
+        index: list[int] = []
+        filling: list[int] = []
+        for size, end in zip(self.sizes, accumulate(self.sizes), strict=True):
+            filling += range(len(index) + size, len(index) + width)
+            index += [*range(end - size, end), *[end - 1] * (width - size)]
+        return self._on_device(index), self._on_device(filling)
+
+    def _own(self, values: Tensor) -> Tensor:
+        rows = values.unflatten(0, (-1, self._count))
+        return rows if self._length == self._count else rows.narrow(1, self._start, self._length)
+
+    def _on_device(self, numbers: list[int]) -> Tensor:
+        return torch.tensor(numbers).to(self.device, non_blocking=True)
+
+
+@dataclass
+class Summed(Form):
+    """Each group's sum of the gradients of its `rows`, as one form in `parts` for each bucket of `groups`."""
+
+    rows: Form
+    groups: RowGroups
+    parts: list[Form]
+
+    @classmethod
+    def of(cls, rows: Form, groups: RowGroups) -> Form:
+        if isinstance(rows, (Dense, Common)):
+            return _sum(rows, groups)
+        return cls(rows, groups, [_sum(rows, bucket) for bucket in groups.buckets])
+
+    @property
+    def label(self) -> str:  # type: ignore[override]
+        return self.rows.label
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.rows.shape
+
+    @cached_property
+    def _runs(self) -> int:
+        """The number of parameters that it holds, which is more than one in a `Stack`."""
+        return len(self.rows) // sum(self.groups.sizes)
+
+    @cached_property
+    def _adds_rows(self) -> bool:
+        """Factors are added without their padding. Where they cancel, their norms say so, as those of one row do."""
+        return all(map(_is_factored, self.parts))
+
+    @property
+    def in_halves(self) -> bool:
+        return any(part.in_halves for part in self.parts)
+
+    def __len__(self) -> int:
+        return self._runs * len(self.groups.sizes)
+
+    def select(self, samples: slice) -> Form:
+        sizes = list(self.groups.sizes) * self._runs
+        start, chosen = sum(sizes[: samples.start or 0]), sizes[samples]
+        return Summed.of(self.rows.select(slice(start, start + sum(chosen))), RowGroups(chosen, self.groups.device))
+
+    def dense(self) -> Tensor:
+        return self._joined([part.dense() for part in self.parts])
+
+    def norms(self) -> tuple[Tensor, Tensor | None]:
+        each = [part.norms() for part in self.parts]
+        squared = self._joined([own for own, _ in each])
+        if all(terms is None for _, terms in each):
+            return squared, None
+        return squared, self._joined([own if terms is None else terms for own, terms in each])
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        if self._adds_rows:
+            self.rows.add_to(total, weights[self.groups.owners])
+            return
+        for part, own in zip(self.parts, self._by_bucket(weights), strict=True):
+            part.add_to(total, own)
+
+    def sums(self, weights: Tensor) -> Tensor:
+        if self._adds_rows:
+            return self.rows.sums(weights[:, self.groups.owners])
+        first, *others = (part.sums(own) for part, own in zip(self.parts, self._by_bucket(weights), strict=True))
+        return sum(others, first)
+
+    def _by_bucket(self, weights: Tensor) -> Sequence[Tensor]:
+        return weights.split([len(bucket.sizes) for bucket in self.groups.buckets], -1)
+
+    def _joined(self, by_part: list[Tensor]) -> Tensor:
+        if len(by_part) == 1:
+            return by_part[0]
+        return torch.cat([values.unflatten(0, (self._runs, -1)) for values in by_part], 1).flatten(0, 1)
+
+
+def _sum(form: Form, groups: RowGroups) -> Form:
+    """A gradient that is a sum of terms, one for each token or patch, gets the terms of all the group's rows."""
+    if isinstance(form, Factored):
+        left, right = groups.padded(form.left, zeros=True), groups.padded(form.right, zeros=False)
+        return Factored(left.transpose(1, 2).flatten(2, 3), right.transpose(1, 2).flatten(2, 3)).compact()
+    if isinstance(form, Patches):
+        grads, inputs = groups.padded(form.grads, zeros=True), groups.padded(form.inputs, zeros=False)
+        return replace(form, grads=grads.flatten(1, 2), inputs=inputs.flatten(1, 2)).compact()
+    if isinstance(form, Rows):
+        indices, values = groups.padded(form.indices, zeros=False), groups.padded(form.values, zeros=True)
+        return Rows(indices.flatten(1, 2), values.flatten(1, 2), form.height).compact()
+    if isinstance(form, Combined):
+        return Combined([(window, _sum(use, groups)) for window, use in form.uses], form.shape).compact()
+    if isinstance(form, Streamed):
+        return Streamed(_sum(form.source, groups)).compact()
+    if isinstance(form, Common):
+        return Common(groups.total(form.scales), form.tensor)
+    return Dense(groups.total(form.dense()))
+
+
+def _is_factored(form: Form) -> bool:
+    if isinstance(form, Combined):
+        return all(_is_factored(use) for _, use in form.uses)
+    return isinstance(form, (Factored, Patches))
+
+
+class GroupGradients(MicroBatchGradients):
+    """Each group's gradient as the mean of its rows' `forms`, or with `summed` as their sum."""
+
+    def __init__(
+        self,
+        positions: list[int],
+        parameters: dict[str, nn.Parameter],
+        forms: dict[str, Form],
+        groups: RowGroups,
+        *,
+        summed: bool,
+    ) -> None:
+        stacks: dict[Stack, Stack] = {}
+
+        def of_groups(form: Form) -> Form:
+            if not isinstance(form, Stacked):
+                return Summed.of(form, groups)
+            if form.stack not in stacks:
+                stacks[form.stack] = Stack(Summed.of(form.stack.form, groups), len(positions), form.shape)
+            return Stacked(stacks[form.stack], form.index)
+
+        with torch.no_grad(), full_precision(groups.device):
+            super().__init__(positions, parameters, {name: of_groups(form) for name, form in forms.items()})
+        # The forms hold sums, since dividing their factors would round those that are in half precision.
+        self._divisors = None if summed else groups.lengths
+
+    def measure(self, by_parameter: bool) -> bool:
+        finite = super().measure(by_parameter)
+        if self._divisors is not None:
+            self.squared_norms = self.squared_norms / self._divisors.square()[:, None]
+        return finite
+
+    def add_to(self, totals: Mapping[str, Tensor], weights: Tensor) -> None:
+        if self._divisors is not None:
+            weights = weights / (self._divisors if weights.ndim == 1 else self._divisors[:, None])
+        super().add_to(totals, weights)
