@@ -56,13 +56,18 @@ class _BySample(TorchFunctionMode):
         super().__init__()
         self._sums, self._names, self._count = sums, {name for name, _ in sums}, count
         self.own: dict[int, tuple[Tensor, Tensor]] = {}  # By a tensor's id: it, and its `[count, ...]` own values.
+        self._selected: dict[int, tuple[Tensor, Tensor]] = {}  # The same for rows that a mask chose, with their owners.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, _, in_place, _ = describe(func)
-        if not (self.own or name in self._names):
+        if not (self.own or self._selected or name in self._names):
             return func(*args, **kwargs)
         tensors = tensors_in([*args, *kwargs.values()])
+        if name == "getitem" and isinstance(args[1], Tensor) and args[1].dtype == torch.bool:
+            return self._select(func(*args), tensors)
+        if chosen := [self._selected[id(tensor)][1] for tensor in tensors if id(tensor) in self._selected]:
+            return self._on_selected(name, func, args, kwargs, chosen[0])
         split: dict[int, tuple[Tensor, int]] = {id(t): (self.own[id(t)][1], 0) for t in tensors if id(t) in self.own}
         if not split and name in self._names:
             for tensor, rows in zip(tensors, self._sums.get(sum_site(name, tensors), ()), strict=False):
@@ -79,6 +84,37 @@ class _BySample(TorchFunctionMode):
             own = _for_each(func, args, kwargs, split, in_place)
             if own is not None and own.shape[1:] == target.shape:
                 self.own[id(target)] = target, own
+        return result
+
+    def _select(self, result: Tensor, tensors: list[Tensor]) -> Tensor:
+        source, mask = tensors
+        rows = next(filter(None, self._sums.get(sum_site("getitem", tensors), ())), None)
+        if rows is not None and rows[0] < mask.ndim and not (length := source.shape[rows[0]]) % self._count:
+            places = torch.arange(length, device=mask.device)
+            owners = places // (length // self._count) if rows[1] else places % self._count
+            self._selected[id(result)] = result, owners[mask.nonzero()[:, rows[0]]].to(result.device)
+        return result
+
+    def _on_selected(self, name: str, function: Any, args: Any, kwargs: Any, owners: Tensor) -> Any:
+        """Carry the owners along, and take a sum or a mean for each owner too."""
+        result = function(*args, **kwargs)
+        if not isinstance(result, Tensor):
+            return result
+        if result.shape[:1] == owners.shape:
+            self._selected[id(result)] = result, owners
+            return result
+        reduction = name if name in ("sum", "mean") else kwargs.get("reduction")
+        if result.ndim or reduction not in ("sum", "mean") or kwargs.get("weight") is not None:
+            return result
+        terms = args[0] if reduction == name else function(*args, **kwargs | {"reduction": "none"})
+        counted = torch.ones_like(terms)
+        if "ignore_index" in kwargs and not args[1].is_floating_point():
+            counted = args[1] != kwargs["ignore_index"]
+        total, number = (
+            result.new_zeros(self._count).index_add(0, owners, each.to(result.dtype).unsqueeze(-1).flatten(1).sum(1))
+            for each in (terms, counted)
+        )
+        self.own[id(result)] = result, total if reduction == "sum" else total / number.clamp(min=1)
         return result
 
 

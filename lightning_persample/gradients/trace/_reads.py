@@ -21,6 +21,7 @@ class Use(Enum):
     """What the code around a read does with it."""
 
     SHOWN = auto()  # It is logged, asserted or given to a metric, in a statement that keeps nothing.
+    HANDED_ON = auto()  # The same, but by way of a function that could keep it.
     STEERS = auto()  # It is the test of a branch that returns, or that binds a name.
     UNKNOWN = auto()
 
@@ -70,6 +71,8 @@ def _use(file: str, line: int) -> Use:
     statement = found[-1]
     if isinstance(statement, ast.Assert) or _only_shows(statement):
         return Use.SHOWN
+    if _calls(statement)[:1] and _calls(statement)[0] in _SHOWING:
+        return Use.HANDED_ON
     if isinstance(statement, ast.If):
         inner = [node for branch in (*statement.body, *statement.orelse) for node in ast.walk(branch)]
         if not statement.orelse and isinstance(statement.body[-1], ast.Raise):
@@ -82,17 +85,21 @@ def _use(file: str, line: int) -> Use:
     return Use.STEERS if steers else Use.UNKNOWN
 
 
+def _calls(statement: ast.stmt) -> list[str]:
+    """The names that a statement calls, outermost first, if it is a bare call that binds nothing."""
+    nodes = list(ast.walk(statement))
+    if not isinstance(getattr(statement, "value", None), ast.Call) or not isinstance(statement, ast.Expr):
+        return []
+    if any(isinstance(node, ast.NamedExpr) for node in nodes):
+        return []
+    functions = [node.func for node in nodes if isinstance(node, ast.Call)]
+    return [getattr(function, "attr", None) or getattr(function, "id", "") for function in functions]
+
+
 def _only_shows(statement: ast.stmt) -> bool:
     """Whether it is a call such as `self.log(...)`, in whose arguments nothing but tensors' own methods are called."""
-    if not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)):
-        return False
-    outer, *inner = (
-        getattr(node.func, "attr", None) or getattr(node.func, "id", "")
-        for node in ast.walk(statement)
-        if isinstance(node, ast.Call)
-    )
-    harmless = all(name in _FORMATTING or (name != "add" and hasattr(Tensor, name)) for name in inner)
-    return outer in _SHOWING and harmless and not any(isinstance(node, ast.NamedExpr) for node in ast.walk(statement))
+    outer, *inner = _calls(statement) or [""]
+    return outer in _SHOWING and all(name in _FORMATTING or (name != "add" and hasattr(Tensor, name)) for name in inner)
 
 
 _NEGATIONS = ("logical_not", "bitwise_not", "invert")

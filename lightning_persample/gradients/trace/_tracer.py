@@ -132,7 +132,8 @@ class Tracer(Watch):
         return result
 
     def _look_at(self, name: str, words: Words, tensors: list[Tensor], given: list[Words], totals: list[int]) -> None:
-        if joined(words) & POOLED and not any(total & POOLED for total in totals):
+        selects = name == "getitem" and len(tensors) == 2 and tensors[1].dtype == torch.bool
+        if (selects or joined(words) & POOLED) and not any(total & POOLED for total in totals):
             axes = [
                 sample_axis(each, self.count) if total & OWNER else ()
                 for each, total in zip(given, totals, strict=True)
