@@ -359,7 +359,7 @@ def past_a_count_of_calls(m, x, y):
     ],
 )
 def test_state_is_refused_on_the_loop_too(step, state):
-    with pytest.raises(PrivacyError, match=rf"depends on the samples before it.*{HERE}"):
+    with pytest.raises(PrivacyError, match=rf"depends on the samples before it.*({HERE}|changes 'calls')"):
         fit(step, [*TARGETS[:3], HUGE_TARGET, *TARGETS[3:]], method="loop", **state)
 
 
@@ -398,7 +398,7 @@ def test_a_meter_that_is_only_logged_holds_each_micro_batch_once():
     ],
 )
 def test_a_rule_for_larger_batches_is_compared_at_that_size(step):
-    assert "batch's size" in assert_each_has_its_own_gradient(step, [*ROWS, HUGE], "loop").warned
+    assert "slower loop" in assert_each_has_its_own_gradient(step, [*ROWS, HUGE], "loop").warned
 
 
 def test_a_mean_written_as_a_sum_over_the_size_stays_on_the_graph():

@@ -64,14 +64,14 @@ class Flow(_torch.DispatchMode):
         self.unwatched = False  # Whether an operator ran outside any function that Python called.
         self.loose_draws = False  # Whether a draw in no sample's shape met one sample's data.
         self.failures: list[Finding] = []  # These count wherever they lead, as the labels are lost there.
-        self._bits: dict[tuple[Kind, bool, str], int] = {}
+        self._bits: dict[tuple[Kind, bool, str, str], int] = {}
         self._findings: dict[int, Finding] = {}
         self._latest: tuple[tuple[int, ...], Words] = (), np.zeros((), np.int64)
 
     def note(self, kind: Kind, operation: str, with_gradient: bool = False, place: str | None = None) -> int:
         """The bit that stands for this finding, at the line that is running."""
         finding = Finding(kind, operation, place or calling_place(), with_gradient and kind is Kind.MIX)
-        key = kind, finding.with_gradient, finding.place
+        key = kind, finding.with_gradient, operation, finding.place
         if key not in self._bits:
             position = FIRST_FINDING + len(_SPARE_BITS) + len(self._bits)
             self._bits[key] = 1 << (position if position < 63 else FIRST_FINDING + _SPARE_BITS.index(key[:2]))

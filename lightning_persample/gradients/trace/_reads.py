@@ -45,6 +45,8 @@ class Read:
             use = Use.SHOWN
         else:
             use = _use(frames[0].f_code.co_filename, frames[0].f_lineno) if frames else Use.UNKNOWN
+        if use is Use.UNKNOWN and isinstance(result, bool) and tests_finiteness(value):
+            use = Use.STEERS
         return cls(name, value, result, order, use, calling_place(), about_padding)
 
     @property
@@ -127,6 +129,14 @@ def sound_outcome(value: Value) -> bool | None:
         if extreme.clean and len(extreme.inputs) == 1 and extreme.name in ("max", "amax", "min", "amin"):
             return (name in _BELOW) == ("max" in extreme.name)
     return None
+
+
+def tests_finiteness(value: Value) -> bool:
+    """Whether it asks if something is NaN or infinite, which is only ever asked in order to act on it."""
+    value = _source(value)
+    if value.name in (*_NEGATIONS, "any", "all", "or", "logical_or", "and", "logical_and"):
+        return all(map(tests_finiteness, value.inputs))
+    return value.name in ("isnan", "isinf", "isfinite")
 
 
 def _source(value: Value) -> Value:

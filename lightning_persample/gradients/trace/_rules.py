@@ -185,7 +185,7 @@ def class_loss(op: Operation) -> list[Words]:
     # The graph method gives each sample its own count of targets as the divisor, where their rows lie evenly.
     if op.meeting is Meeting.SUM and op.arguments["reduction"] == 1 and not sample_axis(terms, op.count):
         op.meeting = Meeting.POOL
-    return [loss, np.asarray(joined(terms))]
+    return [loss, np.asarray(joined(terms) if op.arguments["reduction"] else 0)]
 
 
 def _reduced_loss(op: Operation, terms: Words) -> Words:

@@ -24,7 +24,7 @@ from lightning_persample.model._generators import GeneratorStates
 from lightning_persample.model._held import Place
 from lightning_persample.model._index import ModelIndex
 from lightning_persample.model._snapshot import Snapshot, untouched
-from lightning_persample.privacy._errors import refuse
+from lightning_persample.privacy._errors import refuse, some
 
 _ROUNDING = 1e-6
 
@@ -52,6 +52,7 @@ class KeptState:
         self._memory, self._items, self._holding = memory, items, holding
         self.compares = False  # Whether the step could keep Python numbers.
         self._counters: dict[Place, Any] = {}  # With their values at the start of the step.
+        self._changing: list[str] = []  # The names of the plain attributes that a call changes.
         self._start: tuple[Snapshot, _Probe] | None = None
         self._signatures: set[Hashable] = set()
 
@@ -77,6 +78,7 @@ class KeptState:
             before = {place: getattr(*place, None) for place in afterwards[0]}
             moved = {at: old for at, old in before.items() if type(old) in (int, float) and old != afterwards[0][at]}
             self.compares |= bool(moved)
+            self._changing = sorted({name for _, name in moved})
             counters = {
                 at: old for at, old in moved.items() if len({each.get(at) for each in afterwards}) < len(afterwards)
             }
@@ -88,7 +90,7 @@ class KeptState:
                 self._refuse(objective, _difference(first.call, changed.call))
 
     def _after_calls(self, objective: Objective, first: _Probe) -> _Probe | None:
-        for item in self._items[1:] or self._items:
+        for item in self._items[0], self._items[-1]:
             self._refuse_kept_tensors(objective, self._call_once(objective, item))
             self._put_counters_back()
         return self._changed(objective, first)
@@ -112,10 +114,13 @@ class KeptState:
         self.compares |= call.can_keep_numbers
         # State in Python reaches a loss only as a number or a branch, so a call like an earlier one has met none.
         new = bool(self._signatures) and call.signature not in self._signatures
+        # Alone, a sample can look up state of its own kind, so only one that is like the fixed item is let pass.
+        unlike = self._start is not None and len(samples) == 1 and call.numbers != self._start[1].call.numbers
         self._signatures.add(call.signature)
-        if self._start is not None and new:
+        if self._start is not None and (new or unlike):
             snapshot, first = self._start
-            self._compare(objective, first)
+            if new:
+                self._compare(objective, first)
             with untouched(objective.model):
                 snapshot.restore()
                 generators.restore()
@@ -169,6 +174,7 @@ class KeptState:
             self._refuse(objective, f"a tensor from an earlier call is used at {place}")
 
     def _refuse(self, objective: Objective, how: str) -> None:
+        how += f" (each call changes {some(self._changing)})" if self._changing else ""
         refuse(
             [
                 f"{type(objective.model).__name__} gives a sample a loss that depends on the samples before it, so one "
@@ -191,12 +197,13 @@ def _run(
 
 
 def _numbers(model: nn.Module) -> dict[Place, Any]:
-    """The model's plain numeric attributes. A metric's own count of updates is left out."""
+    """The model's plain numeric attributes. A metric's, such as its count of updates, are left out."""
     return {
         (module, name): value
         for module in ModelIndex.of(model).modules.values()
+        if not any(base.__module__.startswith("torchmetrics") for base in type(module).__mro__)
         for name, value in vars(module).items()
-        if type(value) in (int, float) and name != "_update_count"
+        if type(value) in (int, float)
     }
 
 
