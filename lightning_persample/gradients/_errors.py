@@ -36,6 +36,18 @@ class SeesPadding(Unsupported):
     """Padding changes a sample's gradient, so only samples of equal length can share a batch."""
 
 
+class WrongAlone(Unsupported):
+    """Torch's backward pass is wrong for a batch of one. Two copies of a sample give `copies` times its own loss."""
+
+    def __init__(self, copies: int) -> None:
+        super().__init__(
+            "a kernel's backward pass is wrong for a batch of one, as finite differences show, so the graph method "
+            "cannot be checked, and each sample runs as a batch of two copies",
+            "Try another version of torch, or make the input of each layer contiguous.",
+        )
+        self.copies = copies
+
+
 class FunctionOfSums(Unsupported):
     """The loss is not linear in its sums over the batch. `sums` are those that can be taken sample by sample."""
 

@@ -1,5 +1,6 @@
 """Why a batch does not hold its samples' own gradients: a sum or padding that can be handled, or samples that mix."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -8,7 +9,15 @@ import torch
 from torch import Tensor
 
 from lightning_persample.data._samples import extents
-from lightning_persample.gradients._errors import FunctionOfSums, Mismatch, Mixing, SeesPadding, Unheld, Unsupported
+from lightning_persample.gradients._errors import (
+    FunctionOfSums,
+    Mismatch,
+    Mixing,
+    SeesPadding,
+    Unheld,
+    Unsupported,
+    WrongAlone,
+)
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients.check._comparison import TOLERANCE
 from lightning_persample.gradients.check._fixed_randomness import EXTREME_LEVELS
@@ -16,6 +25,7 @@ from lightning_persample.gradients.check._sandbox import Sandbox, sandbox
 from lightning_persample.gradients.trace._findings import Finding, Kind
 from lightning_persample.gradients.trace._tracer import Trace
 
+_STEP = 1e-6  # For finite differences, in float64.
 _EACH_ALONE = "Compute each sample's loss from that sample alone."
 _OWN_LOSSES = "Compute one loss for each sample, and return their mean."
 
@@ -103,6 +113,8 @@ def _diagnose(sandbox: Sandbox, samples: Sequence[Any], failure: Unsupported, to
         )
     elif worst is not None and worst.kind is Kind.RARE_BRANCH:
         cause = undecided(worst)
+    elif cause is None and tolerance == TOLERANCE and (copies := _wrong_alone(sandbox, samples[0])):
+        return WrongAlone(copies)
     elif cause is None and len(set(map(extents, samples))) > 1:
         cause = SeesPadding(
             "padding changes a sample's gradient, as when pooling or a recurrent layer sees it",
@@ -114,3 +126,23 @@ def _diagnose(sandbox: Sandbox, samples: Sequence[Any], failure: Unsupported, to
     )
     cause.compared = True
     return cause
+
+
+def _wrong_alone(sandbox: Sandbox, sample: Any) -> int | None:
+    """If the loss's slope shows a batch of one to be wrong and two copies right: how many losses those add up."""
+    alone, twice = (sandbox.loss_at([sample] * count, {}) for count in (1, 2))
+    copies = next((each for each in (1, 2) if math.isclose(twice, each * alone, rel_tol=TOLERANCE)), None)
+    loss = sandbox.forward([sample] * 2).loss
+    share = 0.5 if copies == 2 or (loss is not None and loss.ndim) else 1.0
+    own = sandbox.sketch([sample])
+    if copies is None or (share * sandbox.sketch([sample] * 2) - own).norm() <= TOLERANCE * own.norm():
+        return None
+    one, two = sandbox.gradient([sample]), sandbox.gradient([sample] * 2)
+    gap = {name: share * two[name] - one[name] for name in one.keys() & two.keys()}
+    length = math.hypot(*(float(each.norm()) for each in gap.values()))
+    ahead, behind = (
+        sandbox.loss_at([sample], {name: sign * _STEP / length * each for name, each in gap.items()})
+        for sign in (1, -1)
+    )
+    slope_of_two = sum(float((share * two[name] * each).sum()) for name, each in gap.items()) / length
+    return copies if abs((ahead - behind) / (2 * _STEP) - slope_of_two) < length / 10 else None

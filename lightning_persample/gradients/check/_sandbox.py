@@ -72,6 +72,14 @@ class Sandbox:
         assert trace is not None
         return trace
 
+    def loss_at(self, samples: Sequence[Any], moves: dict[str, Tensor]) -> float:
+        """The mean loss of these samples, once some parameters have been moved by these amounts."""
+        batch, parameters = self._collated(samples), self.objective.trainable()
+        for name, move in moves.items():
+            parameters[name].data.add_(move)
+        loss = self._forward(self.objective, samples, batch).loss
+        return 0.0 if loss is None else float(loss.detach().mean())
+
     def gradient(self, samples: Sequence[Any]) -> dict[str, Tensor]:
         """The ordinary gradient of these samples as one batch."""
         forward = self.forward(samples)

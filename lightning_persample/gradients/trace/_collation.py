@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from lightning_persample.data._micro_batches import Collate, collate, stacks
 from lightning_persample.data._samples import extents, leaves
@@ -73,6 +74,11 @@ class Collation:
         collation.python_data = not all(map(collation._is_a_size, others))
         return collation
 
+    @classmethod
+    def of_one(cls, rows: Sequence[Any], batch: Any) -> "Collation":
+        """For a batch that is all one sample's, or one group's."""
+        return cls.of(default_collate, rows, batch)
+
     @property
     def count(self) -> int:
         return len(self.samples)
@@ -95,6 +101,11 @@ class Collation:
     def shapes(self) -> Hashable:
         """The shapes of the batch, and of the samples in it."""
         return hash((*(tensor.shape for tensor in self.tensors), *(own.shape for alone in self.alone for own in alone)))
+
+    @property
+    def longest(self) -> int:
+        """The most elements that one sample has, with its padding, where the samples differ in size."""
+        return sum(tensor.numel() for tensor in self.tensors) // self.count if self.ragged else 0
 
     @property
     def extents(self) -> frozenset[int]:

@@ -190,7 +190,7 @@ def _run(
     samples = [copied(sample) for sample in samples]
     with dry_run(), GeneratorStates().put_back():
         batch = collate(objective.collate_fn, samples)
-        call = Call.watching(memory, Collation.of(objective.collate_fn, samples, batch), replies)
+        call = Call.watching(memory, Collation.of_one(samples, batch), replies)
     with dry_run(), torch.enable_grad(), plain_operations(ModelIndex.of(objective.model)):
         loss = call.watched(objective).evaluate(batch, len(samples))
     return call, None if loss is None else float(loss.detach().sum())
