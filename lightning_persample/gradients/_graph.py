@@ -11,7 +11,7 @@ from lightning_persample.data._micro_batches import MicroBatch
 from lightning_persample.data._samples import extents
 from lightning_persample.gradients._errors import FunctionOfSums, SeesPadding, Unplanned, Unsupported
 from lightning_persample.gradients._objective import Objective
-from lightning_persample.gradients.check._checker import BatchTraits, Checker, visible_taps
+from lightning_persample.gradients.check._checker import BatchTraits, Checker, visible_uses
 from lightning_persample.gradients.check._comparison import VISIBLE
 from lightning_persample.gradients.check._sample_choice import pick
 from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
@@ -131,7 +131,7 @@ class CheckedGraph:
             return None
 
         # A use of a parameter that had no gradient, or too little to compare, is checked as soon as it has enough.
-        due = visible_taps(graph, outcome.live, gradients, 5 * VISIBLE)
+        due = visible_uses(graph, outcome.live, gradients, 5 * VISIBLE)
         samplers = {use.key for use in outcome.live if use.call} - coverage.samplers
         if due or samplers:
             if not self._verify(

@@ -31,7 +31,7 @@ def traits_of(samples: Sequence[Any], batch: Any, *, stacked: bool) -> BatchTrai
     return frozenset({way for way, found in uneven.items() if found} | differing_leaves(samples))
 
 
-def visible_taps(
+def visible_uses(
     classified: ClassifiedGraph, uses: list[ParameterUse], part: MicroBatchGradients, share: float
 ) -> set[int]:
     """The keys of those uses that reach a parameter with more than this share of some sample's gradient."""
@@ -155,7 +155,7 @@ class Checker:
     def _record(self, run: Run, traits: BatchTraits) -> None:
         coverage, live = self.coverage, run.outcome.live
         coverage.features |= run.classified.features
-        coverage.uses.setdefault(traits, set()).update(visible_taps(run.classified, live, run.part, VISIBLE))
+        coverage.uses.setdefault(traits, set()).update(visible_uses(run.classified, live, run.part, VISIBLE))
         coverage.samplers.update(use.key for use in live)
         coverage.handling |= run.outcome.handling()
         self.passed += 1
