@@ -35,7 +35,8 @@ privacy privacy.accounting privacy.isolation privacy.reporting"""
 PUBLIC |= {f".{folder}": "" for folder in FOLDERS.split()}
 ARGUMENTS = {
     "DifferentialPrivacy": "delta max_grad_norm target_epsilon noise_multiplier clipping clipping_quantile "
-    "expected_batch_size total_steps micro_batch_size method statistics secure_noise seed continues bands",
+    "expected_batch_size total_steps micro_batch_size method statistics secure_noise seed continues "
+    "group_by unit bands",
     "PerSampleEngine": "model loss_fn collate_fn method",
     "PerSampleGradients": "every_n_steps grad_sample method",
 }

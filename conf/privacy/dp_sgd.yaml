@@ -5,6 +5,9 @@ noise_multiplier: null
 delta: 1.0e-5
 max_grad_norm: 1.0
 clipping: flat # or per_layer, automatic, adaptive
+# To protect a person with several rows: the key or position of the id in an item, or a _target_ that gives the ids.
+group_by: null
+unit: null # what the report calls it, such as patient
 expected_batch_size: null
 total_steps: null
 bands: 1 # or more, or auto, for noise that partly cancels between steps

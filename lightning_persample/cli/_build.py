@@ -7,6 +7,7 @@ import sys
 import types
 import typing
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any, cast
 
 from hydra.utils import get_object, instantiate
@@ -14,7 +15,7 @@ from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from omegaconf import DictConfig
+from omegaconf import DictConfig, ListConfig
 
 from lightning_persample import DifferentialPrivacy, PerSampleStrategy
 
@@ -76,8 +77,20 @@ def build_callbacks(config: DictConfig, place: Place) -> list[Callback]:
                 f"{key}.seed cannot be set in the config, which is saved and logged: whoever knows that seed can "
                 f"take the noise away. Put a new one in the environment variable {SEED_VARIABLE}."
             )
-        callbacks.append(build(key, node, Callback, **({"seed": _secret_seed(place)} if private else {})))
+        arguments = {"seed": _secret_seed(place), **_group_by(key, node)} if private else {}
+        callbacks.append(build(key, node, Callback, **arguments))
     return [callback for callback in callbacks if callback is not None]
+
+
+def _group_by(key: str, node: DictConfig) -> dict[str, Any]:
+    """A word or a number is where each item holds its id."""
+    value = node.get("group_by")
+    if isinstance(value, (ListConfig, bool)):
+        raise ConfigError(
+            f"{key}.group_by must say where the ids are, and cannot list them, as the config is saved and logged. Give "
+            f"the key or position of the id in an item, or {key}.group_by='{{_target_:numpy.load,file:ids.npy}}'."
+        )
+    return {"group_by": itemgetter(value)} if isinstance(value, (str, int)) else {}
 
 
 def _secret_seed(place: Place) -> int | None:

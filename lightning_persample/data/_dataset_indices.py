@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     ConcatDataset,
@@ -16,11 +17,20 @@ from torch.utils.data import (
     SequentialSampler,
     Subset,
     SubsetRandomSampler,
+    WeightedRandomSampler,
 )
 
 from lightning_persample.data._loader import why_closed
 
 _PLAIN = "Pass one DataLoader(dataset, batch_size=...)"
+_BALANCE = "To draw rare classes more often, use torch's WeightedRandomSampler."
+_STREAM = (
+    "is an IterableDataset, from which no Poisson sample can be drawn. Use a dataset with __getitem__ and __len__, "
+    "which need not fit in memory. For a Hugging Face stream, call load_dataset without streaming=True, or keep a part "
+    "of it with Dataset.from_generator(lambda: (yield from stream.take(n))): both are memory-mapped from disk. For "
+    "files on disk, keep a sorted list of their paths and read one in __getitem__, or index one large array from "
+    'numpy.load(path, mmap_mode="r").'
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,8 @@ class DatasetIndices:
     indices: Sequence[int]
     fingerprint: str
     """Equal on two ranks if their indices lead, in the same order, to the same places in the underlying datasets."""
+    weights: np.ndarray | None = None
+    """Those of a `WeightedRandomSampler`, one for each item of the dataset, with a largest of 1."""
 
 
 def read_indices(loader: Any, world_size: int) -> tuple[DatasetIndices | None, list[str]]:
@@ -38,7 +50,8 @@ def read_indices(loader: Any, world_size: int) -> tuple[DatasetIndices | None, l
         return None, [f"Poisson sampling cannot replace this loader: {reason}. {_PLAIN}; ConcatDataset joins datasets."]
     if problems := _sampling_problems(loader, world_size):
         return None, problems
-    indices = _indices(loader.batch_sampler.sampler)
+    sampler = loader.batch_sampler.sampler
+    indices = _indices(sampler)
     if not len(indices):
         return None, [f"The training set ({type(loader.dataset).__name__}) is empty. Give the loader some items."]
     digest, by_dataset = hashlib.sha256(), dict[int, list[Any]]()
@@ -47,23 +60,24 @@ def read_indices(loader: Any, world_size: int) -> tuple[DatasetIndices | None, l
         by_dataset.setdefault(id(dataset), []).append(places)
     for parts in by_dataset.values():
         if len(parts) > 1 or not isinstance(parts[0], range):
-            values, counts = np.unique(np.concatenate([np.asarray(part) for part in parts]), return_counts=True)
+            values, counts = np.unique(np.concatenate([_array(part) for part in parts]), return_counts=True)
             if counts.max(initial=0) > 1:
                 return None, [
                     f"The loader's {_repeaters(loader)} repeats indices: item {values[counts.argmax()]} appears "
                     f"{counts.max()} times, and would get that many times the influence that is accounted. "
-                    "List each item once, and weight the loss in place of oversampling."
+                    f"List each item once. {_BALANCE}"
                 ]
-    return DatasetIndices(indices, digest.hexdigest()[:16]), []
+    weights = None
+    if isinstance(sampler, WeightedRandomSampler):
+        weights = (sampler.weights.double() / sampler.weights.max()).detach().cpu().numpy()
+        digest.update(weights.tobytes())
+    return DatasetIndices(indices, digest.hexdigest()[:16], weights), []
 
 
 def _sampling_problems(loader: DataLoader, world_size: int) -> list[str]:
     batch_sampler: Any = loader.batch_sampler
     if isinstance(loader.dataset, IterableDataset):
-        return [
-            f"{type(loader.dataset).__name__} is an IterableDataset, from which no Poisson sample can be drawn. "
-            "Use a dataset with __getitem__ and __len__."
-        ]
+        return [f"{type(loader.dataset).__name__} {_STREAM}"]
     if type(batch_sampler) is not BatchSampler:
         return [
             f"The batch sampler {type(batch_sampler).__name__} chooses the batches, but they must be Poisson draws. "
@@ -75,11 +89,24 @@ def _sampling_problems(loader: DataLoader, world_size: int) -> list[str]:
             f"The DistributedSampler has num_replicas={sampler.num_replicas}, but {world_size} ranks are training. "
             "Remove the sampler, and use a Subset to train on a part of the data."
         ]
+    if type(sampler) is WeightedRandomSampler:
+        return _weight_problems(sampler.weights, len(loader.dataset))  # type: ignore[arg-type]
     if type(sampler) not in (RandomSampler, SequentialSampler, DistributedSampler, SubsetRandomSampler, *_LISTS):
         return [
             f"The sampler {type(sampler).__name__} chooses the items, but each must be drawn at the accounted rate. "
-            "Remove the sampler: use a Subset to select items, and weight the loss to balance classes."
+            f"Remove the sampler, and use a Subset to select items. {_BALANCE}"
         ]
+    return []
+
+
+def _weight_problems(weights: Tensor, count: int) -> list[str]:
+    if len(weights) != count:
+        return [
+            f"The WeightedRandomSampler has {len(weights)} weights, but the dataset has {count} items. Give one "
+            "weight for each item, such as class_weights[labels]."
+        ]
+    if count and not (weights.isfinite().all() and weights.min() >= 0 and weights.max() > 0):
+        return ["The weights of the WeightedRandomSampler must be finite, 0 or more, and not all 0."]
     return []
 
 
@@ -89,6 +116,8 @@ _LISTS = (list, tuple, range, np.ndarray)
 def _indices(sampler: Any) -> Any:
     if isinstance(sampler, (RandomSampler, SequentialSampler)):
         return range(len(sampler.data_source))
+    if isinstance(sampler, WeightedRandomSampler):
+        return range(len(sampler.weights))
     if isinstance(sampler, DistributedSampler):
         return range(len(sampler.dataset))  # type: ignore[arg-type]
     return np.sort(np.asarray(sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler, np.int64))
@@ -99,11 +128,22 @@ def _places(dataset: Any, indices: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(dataset, Subset):
         yield from _places(dataset.dataset, np.asarray(dataset.indices, np.int64)[_array(indices)])
     elif isinstance(dataset, ConcatDataset):
-        indices = _from_start(dataset, _array(indices))
-        for part, start in zip(dataset.datasets, [0, *dataset.cumulative_sizes], strict=False):
-            yield from _places(part, indices[(indices >= start) & (indices < start + len(part))] - start)  # type: ignore[arg-type]
+        for part, own in zip(dataset.datasets, _by_part(dataset, indices), strict=True):
+            yield from _places(part, own)
     else:
         yield dataset, indices if isinstance(indices, range) else _from_start(dataset, indices)
+
+
+def _by_part(dataset: ConcatDataset, indices: Any) -> list[Any]:
+    """For each part of the dataset, the indices that lead into it, in their order and counted from its start."""
+    ends = dataset.cumulative_sizes
+    starts = [0, *ends[:-1]]
+    if isinstance(indices, range):
+        return [range(len(indices[start:end])) for start, end in zip(starts, ends, strict=True)]
+    indices = _from_start(dataset, indices)
+    parts = np.searchsorted(ends, indices, side="right").astype(np.min_scalar_type(len(ends)))
+    pieces = np.split(indices[parts.argsort(kind="stable")], np.bincount(parts, minlength=len(ends)).cumsum())
+    return [piece - start for piece, start in zip(pieces, starts, strict=False)]
 
 
 def _array(indices: Any) -> Any:

@@ -74,6 +74,10 @@ class DifferentialPrivacy(Accounted, Returning):
         seed: Makes the run repeatable. The guarantee then lasts only while the seed is secret.
         continues: The report, checkpoint or run folder of an earlier run whose weights this one starts from, other
             than by a resume. ``epsilon``, ``steps``, ``target_epsilon`` and ``total_steps`` then count both.
+        group_by: Protects all rows of one person together. It is one id for each row, where ``ids[i]`` belongs to
+            ``loader.dataset[i]``, or a function from an item to its id. A group is drawn whole, its gradient is that
+            of its rows as one batch, and ``expected_batch_size`` counts groups.
+        unit: What the report calls that which is protected, such as ``"patient"``.
         bands: Above 1, each step's noise takes back part of that of the ``bands - 1`` steps before it, which are kept
             in memory. It helps most with small batches and few epochs. ``"auto"`` chooses, within 1 GiB.
     """
@@ -95,6 +99,8 @@ class DifferentialPrivacy(Accounted, Returning):
         secure_noise: bool = False,
         seed: int | None = None,
         continues: Earlier | None = None,
+        group_by: Any = None,
+        unit: str | None = None,
         bands: int | str = 1,
     ) -> None:
         check_method(method)
@@ -113,6 +119,8 @@ class DifferentialPrivacy(Accounted, Returning):
             statistics=statistics,
             secure_noise=secure_noise,
             seed=seed,
+            group_by=group_by,
+            unit=unit,
         )
         self._state = PrivacyState(settings, continues)
         self._marks: list[str] = []

@@ -115,6 +115,7 @@ class PrivateFit:
     def _end(self) -> None:
         """After an error too. No gradient is left on the model."""
         self._state.in_a_fit = False
+        self.training._close_loader()
         self._module.zero_grad(set_to_none=True)
         self._generators.restore()
 

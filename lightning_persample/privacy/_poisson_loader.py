@@ -1,19 +1,25 @@
 """The training loader of a private fit: a user's DataLoader that fetches Poisson draws."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
 from lightning_persample.data._dataset_indices import DatasetIndices
+from lightning_persample.data._group_batches import whole_groups
+from lightning_persample.data._groups import GroupBy, Groups
 from lightning_persample.data._loader import OpenLoader, Request
 from lightning_persample.data._logical_batch import LogicalBatch
-from lightning_persample.data._micro_batches import group
+from lightning_persample.data._micro_batches import Collate, group
 from lightning_persample.distributed._ranks import Ranks
+from lightning_persample.model._generators import GeneratorStates
+from lightning_persample.privacy._errors import PrivacyError
 from lightning_persample.privacy._random import Randomness
 from lightning_persample.privacy._sampling import PoissonSampler, split_draw
 from lightning_persample.privacy.accounting._budget import Budget
@@ -22,6 +28,8 @@ from lightning_persample.privacy.bands._rotation import Rotation
 from lightning_persample.privacy.isolation._stateless import stateless
 
 _CHECKED_ITEMS = 16
+_MICRO_BATCHES_IN_A_FETCH = 2  # By a worker. With two, a draw of about the loader's batch size is still one fetch.
+_ABANDONED = "This draw is from an earlier iteration over the PrivateTraining. Take a draw from the latest one."
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,9 @@ class DrawPosition:
     batch: int
     first: bool
     last: bool
+    fetch: int = 0
+    fetches: int = 1
+    """A large batch comes from the workers in several fetches, so that their memory follows the micro-batch."""
 
 
 class PoissonLoader(OpenLoader):
@@ -67,13 +78,17 @@ class PoissonLoader(OpenLoader):
         self.batch_size: int = loader.batch_sampler.batch_size
         self.max_count = micro_batch_size or self.batch_size
         collate_fn = stateless(loader.collate_fn)
-        self.split = partial(group, collate_fn=collate_fn, max_count=self.max_count)
+        self.singly = self.batch_size == self.max_count == 1
+        self.split = partial(_split, collate_fn, self.max_count, self.singly)
         # The user's generator is seeded in public, and the workers' seeds come from it.
         super().__init__(loader, self.split, _Epochs(self._epoch), collate_fn=collate_fn, generator=None, in_order=True)
         self.items, self.batching, self._budget, self._ranks = items, batching, budget, ranks
         self._randomness, self._noise_bytes = Randomness(budget.settings.seed, ranks.rank), noise_bytes
-        count, given = len(items.indices), budget.settings.expected_batch_size
-        self.sampler = PoissonSampler.of(count, given or self.batch_size * ranks.world_size * batching.accumulation)
+        self._iteration = object()
+        group_by, given = budget.settings.group_by, budget.settings.expected_batch_size
+        self.groups = None if group_by is None else _groups(group_by, loader, items)
+        self.sampler = self._sampler(given)
+        count = self.sampler.dataset_size
         self._length = math.ceil(count / given) * batching.accumulation if given else self._ordinary_length()
 
     def __len__(self) -> int:
@@ -81,7 +96,21 @@ class PoissonLoader(OpenLoader):
 
     def __iter__(self) -> Iterator[LogicalBatch]:
         # A generator, because Lightning calls iter() before it has restored its position.
-        yield from super().__iter__()
+        fetches = super().__iter__()
+        iteration = self._iteration = object()
+        for batch in fetches:
+            if not isinstance(batch, LogicalBatch):
+                yield batch
+            elif batch.tag.fetch == 0:  # Any other is left over from a batch that failed.
+                batch.rest = self._next_of(fetches, iteration, batch.tag.fetches - 1)
+                yield batch
+                batch.rest = iter(list(batch.rest))  # The batch may yet be used.
+
+    def _next_of(self, fetches: Iterator[LogicalBatch], iteration: object, count: int) -> Iterator[LogicalBatch]:
+        for _ in range(count):
+            if iteration is not self._iteration:  # Persistent workers have gone on to another draw.
+                raise PrivacyError(_ABANDONED)
+            yield next(fetches)
 
     @cached_property
     def rotation(self) -> Rotation:
@@ -93,7 +122,8 @@ class PoissonLoader(OpenLoader):
         """What must be the same on all ranks."""
         return {
             "dataset length": self.sampler.dataset_size,
-            "subset indices": self.items.fingerprint,
+            "subset indices or sampler weights": self.items.fingerprint,
+            "the groups in group_by": self.groups and self.groups.fingerprint,
             "expected batch size": self.sampler.expected_size,
             "batches in an epoch": len(self),
             "accumulate_grad_batches": self.batching.accumulation,
@@ -114,12 +144,24 @@ class PoissonLoader(OpenLoader):
 
     @cached_property
     def example(self) -> Any:
-        return self.fetch([int(self.items.indices[0])])[0]
+        return self.fetch(self._checked_indices()[:1])[0]
 
     def _checked_indices(self) -> list[int]:
-        indices = self.items.indices
+        indices: Any = self.items.indices if self.items.weights is None else np.flatnonzero(self.items.weights)
         count = min(_CHECKED_ITEMS, len(indices))
         return [int(indices[k * (len(indices) - 1) // max(count - 1, 1)]) for k in range(count)]
+
+    def _sampler(self, expected_size: float | None) -> PoissonSampler:
+        """By default a draw has as many rows, on average, as a step has without privacy."""
+        rows, weights = len(self.items.indices), self.items.weights
+        usual = self.batch_size * self._ranks.world_size * self.batching.accumulation
+        if self.groups is None:
+            return PoissonSampler.of(rows, expected_size or usual, weights)
+        count = len(self.groups)
+        if weights is None:
+            return PoissonSampler.of(count, expected_size or usual * count / rows)
+        means = self.groups.means(weights)
+        return PoissonSampler.of(count, expected_size or float(usual * means.sum() / weights.sum()), means)
 
     def _ordinary_length(self) -> int:
         batches: Any = self.loader.batch_sampler
@@ -136,13 +178,47 @@ class PoissonLoader(OpenLoader):
             parts = min(accumulation - position % accumulation, positions.stop - position)
             drawn = self.rotation.draw(self.sampler, step, self._ranks.world_size)
             for part, chosen in enumerate(split_draw(self._randomness, step, drawn, parts)):
-                at = DrawPosition(step, (position + part) % len(self), part == 0, part == parts - 1)
-                reseed = partial(_reseed_for, self._randomness, at.batch, step, device)
-                yield Request([int(self.items.indices[i]) for i in chosen], reseed, at)
+                batch, fetches = (position + part) % len(self), self._fetches(chosen)
+                for number, (indices, sizes) in enumerate(fetches):
+                    at = DrawPosition(step, batch, part == 0, part == parts - 1, number, len(fetches))
+                    reseed = partial(
+                        _reseed_for, self._randomness, f"{batch}/{number}" if number else batch, step, device
+                    )
+                    yield Request(indices, reseed, at, sizes)
             position, step = position + parts, step + 1
 
+    def _fetches(self, drawn: list[int]) -> list[tuple[list[int], list[int] | None]]:
+        """The dataset indices of each fetch, and the sizes of its groups."""
+        most = _MICRO_BATCHES_IN_A_FETCH * self.max_count if self.loader.num_workers else sys.maxsize
+        if self.groups is None:
+            indices = [int(self.items.indices[i]) for i in drawn]
+            return [(indices[start : start + most], None) for start in range(0, len(indices) or 1, most)]
+        fetches: list[Any] = [([], [])]
+        for rows in map(self.groups.__getitem__, drawn):
+            if fetches[-1][0] and len(fetches[-1][0]) + len(rows) > most:
+                fetches.append(([], []))
+            fetches[-1][0].extend(rows)
+            fetches[-1][1].append(len(rows))
+        return fetches
 
-def _reseed_for(randomness: Randomness, batch: int, step: int, device: torch.device | None, phase: str) -> None:
+
+def _groups(group_by: GroupBy, loader: Any, items: DatasetIndices) -> Groups:
+    try:
+        with GeneratorStates().put_back():  # Reading the items may augment them.
+            return group_by.groups(loader, items.indices)
+    except ValueError as error:
+        raise PrivacyError(str(error)) from error
+
+
+def _split(
+    collate_fn: Collate, max_count: int, singly: bool, samples: list[Any], sizes: list[int] | None = None
+) -> list[list[int]]:
+    if sizes is None:
+        return group(samples, collate_fn, max_count)
+    return whole_groups(samples, sizes, collate_fn, max_count, singly)
+
+
+def _reseed_for(randomness: Randomness, batch: int | str, step: int, device: torch.device | None, phase: str) -> None:
     randomness.reseed_secretly(f"{phase}/{batch}", step, device)
 
 

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from lightning_persample._torch import has_gradient_hooks, parameters_of
 from lightning_persample.data._logical_batch import placeholder
 from lightning_persample.data._micro_batches import collate
+from lightning_persample.data._samples import copied
 from lightning_persample.distributed._item_summaries import comparable, first_that_differs, summarize
 from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.gradients._objective import Objective, dry_run
@@ -21,6 +22,7 @@ from lightning_persample.model._held import HeldState
 from lightning_persample.model._index import ModelIndex
 from lightning_persample.model._snapshot import untouched
 from lightning_persample.privacy._errors import PrivacyError, refuse, some
+from lightning_persample.privacy._large_groups import group_size_problems
 from lightning_persample.privacy._optimizers import optimizers_unchanged, warn_of_unheld
 from lightning_persample.privacy._padding import padding_rows
 from lightning_persample.privacy._poisson_loader import PoissonLoader
@@ -107,9 +109,13 @@ class Safeguards:
         samples, self._optimizers = loader.check_samples(), self._find_optimizers()
         if self._max_count != loader.max_count:
             # Code that has only ever had batches of one may not be able to take two.
-            method = "loop" if loader.batch_size == loader.max_count == 1 and self._method == "auto" else self._method
+            method = "loop" if loader.singly and self._method == "auto" else self._method
             self.gradients = IsolatedGradients(
-                objective, method=method, by_parameter=self._by_parameter, max_count=loader.max_count
+                objective,
+                method=method,
+                by_parameter=self._by_parameter,
+                max_count=loader.max_count,
+                grouped=loader.groups is not None,
             )
             self._max_count = loader.max_count
         try:
@@ -121,9 +127,20 @@ class Safeguards:
                     self.gradients.check(objective, samples)
                     blank = partial(placeholder, loader.collate_fn, samples[0], ones=True)
                     self.padding_rows = padding_rows(self._model, partial(_try_loss, objective, blank, 1))
+                    problems += self._group_problems(loader, objective, samples[0])
         except PrivacyError as error:
             problems.append(str(error).removeprefix("Cannot train privately:\n- "))
         return problems
+
+    def _group_problems(self, loader: PoissonLoader, objective: Objective, row: Any) -> list[str]:
+        largest = 0 if loader.groups is None or loader.singly else int(loader.groups.sizes.max())
+        if largest <= loader.max_count:
+            return []
+
+        def run_on(count: int) -> None:
+            _try_loss(objective, lambda: collate(loader.collate_fn, [copied(row) for _ in range(count)]), count)
+
+        return group_size_problems(largest, self._ranks.device, run_on)
 
     def note_trainable(self, trainable: dict[str, nn.Parameter]) -> None:
         """A set of parameters that has not been trained before may have come with an optimizer of its own."""

@@ -3,10 +3,11 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
+from lightning_persample.data._groups import GroupBy
 from lightning_persample.privacy._clipping import CLIPPERS
 
 STATISTICS_MODES = ("private", "exact", "off")
@@ -68,8 +69,7 @@ class PrivacySettings:
     bands: int | str = 1
     statistics: str = "private"
     secure_noise: bool = False
-    grouped: bool = False
-    """Whether `group_by` was given. The ids are no setting, as settings are logged."""
+    group_by: GroupBy | None = field(default=None, repr=False)
     unit: str | None = None
     seed: int | None = field(default=None, repr=False)
 
@@ -91,6 +91,7 @@ class PrivacySettings:
             "noise_multiplier": check_non_negative,
             "expected_batch_size": check_positive,
             "total_steps": check_count,
+            "group_by": lambda _, ids: ids if isinstance(ids, GroupBy) else GroupBy(ids),
             "unit": _check_name,
             "seed": _check_seed,
         }
@@ -114,9 +115,14 @@ class PrivacySettings:
         """Whether each step releases the noisy histogram of norms, which adaptive clipping always needs."""
         return self.statistics == "private" or CLIPPERS[self.clipping].adapts
 
+    @property
+    def grouped(self) -> bool:
+        return self.group_by is not None
+
     def public(self) -> dict[str, Any]:
-        """The settings that may be logged: `seeded` stands in for the seed."""
-        values = asdict(self)
+        """The settings that may be logged: `seeded` stands in for the seed, and `grouped` for the groups."""
+        values = dict(vars(self))
+        values["grouped"] = values.pop("group_by") is not None
         values["seeded"] = values.pop("seed") is not None
         return values
 

@@ -7,19 +7,18 @@ account  one Gaussian mechanism at rate q, with multiplier (s_g⁻² + s_h⁻²)
 
 The numbers q, C, s_g and s_h come from one frozen `Mechanism`, and the ledger's length is the only step counter.
 With `bands`, items take turns to be drawn and the noise is correlated between steps, as `privacy.bands` explains.
+What comes before a step, and keeps the ranks together in it, is in the base class, `Run`.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import weakref
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader
 
-from lightning_persample.data._dataset_indices import read_indices
 from lightning_persample.data._logical_batch import LogicalBatch, moved
 from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.distributed._sum import FlatSum
@@ -27,7 +26,6 @@ from lightning_persample.distributed._wrappers import bypassing_wrappers, unwrap
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients._runner import check_method
 from lightning_persample.model._index import indexed
-from lightning_persample.privacy._disclosure import Disclosure
 from lightning_persample.privacy._draw import (
     Draw,
     LossFunction,
@@ -39,20 +37,14 @@ from lightning_persample.privacy._draw import (
 from lightning_persample.privacy._errors import PrivacyError, refuse
 from lightning_persample.privacy._histogram import NormCounter
 from lightning_persample.privacy._mechanism import Mechanism
-from lightning_persample.privacy._noise import IndependentNoise
 from lightning_persample.privacy._optimizers import find_optimizers
-from lightning_persample.privacy._poisson_loader import Batching, PoissonLoader
-from lightning_persample.privacy._random import Randomness, UserGenerators
-from lightning_persample.privacy._safeguards import THAWED, UNSOUND, ModelParameters, Safeguards, refuse_unequal_items
+from lightning_persample.privacy._poisson_loader import Batching
+from lightning_persample.privacy._random import UserGenerators
+from lightning_persample.privacy._run import OpenStep, Run
+from lightning_persample.privacy._safeguards import THAWED, UNSOUND, ModelParameters
 from lightning_persample.privacy._settings import PrivacySettings, check_count
-from lightning_persample.privacy._state import Accounted, Earlier, PrivacyState
-from lightning_persample.privacy.accounting._budget import Budget, Plan
-from lightning_persample.privacy.bands._coefficients import coefficients
-from lightning_persample.privacy.bands._noise import BandedNoise
-from lightning_persample.privacy.reporting._history import ISOLATIONS
+from lightning_persample.privacy._state import Earlier, PrivacyState
 from lightning_persample.privacy.reporting._report import PrivacyReport
-
-T = TypeVar("T")
 
 _OUT_OF_ORDER = (
     "This draw is out of order: it was made for step {}, but the ledger stands at step {}. Call backward once on each "
@@ -60,17 +52,7 @@ _OUT_OF_ORDER = (
 )
 
 
-@dataclass
-class _Step:
-    """A step that has its noise, and has not been released."""
-
-    mechanism: Mechanism
-    total: FlatSum
-    isolation: str = ISOLATIONS[-1]
-    compared: frozenset[str] = frozenset()
-
-
-class PrivateTraining(Accounted):
+class PrivateTraining(Run):
     """DP-SGD in a loop of your own: plain torch or Fabric, on one process or under torchrun.
 
     Iterating over it gives one epoch of draws. `draw.backward(loss_fn)` sets each `p.grad` to a private gradient.
@@ -96,9 +78,6 @@ class PrivateTraining(Accounted):
     The other arguments are those of `DifferentialPrivacy`.
     """
 
-    _total: FlatSum | None
-    _step: _Step | None
-
     def __init__(
         self,
         model: nn.Module,
@@ -119,6 +98,8 @@ class PrivateTraining(Accounted):
         secure_noise: bool = False,
         seed: int | None = None,
         continues: Earlier | None = None,
+        group_by: Any = None,
+        unit: str | None = None,
         bands: int | str = 1,
     ) -> None:
         settings = PrivacySettings(
@@ -134,6 +115,8 @@ class PrivateTraining(Accounted):
             statistics=statistics,
             secure_noise=secure_noise,
             seed=seed,
+            group_by=group_by,
+            unit=unit,
         )
         check_method(method)
         if not isinstance(model, nn.Module):
@@ -144,7 +127,10 @@ class PrivateTraining(Accounted):
         most = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
         ranks = Ranks.of_default_group(_device_of(model))
         self._set_up(PrivacyState(settings, continues), model, ranks, method, most, partial(find_optimizers, model))
-        self._load(unwrapped_loader(loader), Batching(self._positions, self._steps_left), lambda _: [])
+        weak = weakref.proxy(self)  # The loader must not keep this alive, since its workers end with it.
+        batching = Batching(lambda: weak._positions(), lambda: weak._steps_left())
+        self._load(unwrapped_loader(loader), batching, lambda _: [])
+        weakref.finalize(self, self._loader.close)
         ranks.start_equal(model)
         self._plan(self._steps_left())
 
@@ -210,7 +196,7 @@ class PrivateTraining(Accounted):
 
     # The callback calls what follows, as `_backward` does. Of these, `_open`, `_add` and `_release` are the algorithm.
 
-    def _open(self, objective: Objective, trainable: dict[str, nn.Parameter]) -> _Step:
+    def _open(self, objective: Objective, trainable: dict[str, nn.Parameter]) -> OpenStep:
         """Fix the mechanism, and start the sum from its noise, for every parameter that is trainable now."""
         if not trainable:
             raise PrivacyError("The model has no trainable parameter. Set requires_grad on at least one.")
@@ -226,7 +212,7 @@ class PrivateTraining(Accounted):
         mechanism.start(self._total, self._randomness.stream("noise", self.steps), self.steps, self._ranks.world_size)
         self._randomness.reseed_secretly("model", self.steps, self._ranks.device)
         self._safeguards.gradients.begin_step(objective)
-        return _Step(mechanism, self._total)
+        return OpenStep(mechanism, self._total)
 
     def _add(self, batch: LogicalBatch, objective: Objective, loss_scale: float) -> None:
         """Clip the samples of a batch and add them to their step, which its draw's first batch opens."""
@@ -267,135 +253,6 @@ class PrivateTraining(Accounted):
         for name, row in self._safeguards.padding_rows.items():
             step.total.zero_row(name, row)
         return step.total.by_parameter()
-
-    def _together(self, work: Callable[[], T]) -> list[T]:
-        """Run `work`, which calls `_add`, and go on only if it went well, and alike, on every rank."""
-        isolated = self._safeguards.gradients
-        outcome = self._ranks.attempt(
-            work, lambda: (isolated.isolation, sorted(isolated.compared), self._unsound), self._facts
-        )
-        isolations, compared, unsound = zip(*outcome.notes, strict=True)
-        self._state.history.note_checks(isolated.checks_passed, any(unsound))
-        step, self._step = self._step, None
-        if outcome.error is not None:
-            raise outcome.error
-        refuse(list(outcome.differences.values()))
-        if step is not None:
-            step.isolation = min(step.isolation, *isolations, key=ISOLATIONS.index)
-            step.compared = step.compared.union(*compared)
-        self._step = step
-        return outcome.results
-
-    def _facts(self) -> dict[str, Any]:
-        if self._step is None:
-            return {}
-        mechanism = self._step.mechanism
-        return {
-            "which parameters are trainable": self._step.total.layout,
-            "max_grad_norm": f"{mechanism.clipper.bound:.6g}",
-            "noise_multiplier": f"{mechanism.noise.multiplier:.6g}",
-            "bands": mechanism.noise.bands,
-            "the number of steps": self.steps,
-        }
-
-    @classmethod
-    def _for_callback(cls, *arguments: Any) -> "PrivateTraining":
-        """One with no loader yet, whose state comes from earlier fits. It takes the arguments of `_set_up`."""
-        training = cls.__new__(cls)
-        training._set_up(*arguments)
-        return training
-
-    def _set_up(
-        self,
-        state: PrivacyState,
-        model: nn.Module,
-        ranks: Ranks,
-        method: str,
-        micro_batch_size: int | None,
-        optimizers: Callable[[], list[Any]],
-    ) -> None:
-        self._state, self._model, self._ranks = state, model, ranks
-        self._micro_batch_size = micro_batch_size
-        self._safeguards = Safeguards(model, ranks, method, state.clipper.by_parameter, optimizers)
-        self._disclosure = Disclosure(state, model, speaks=ranks.rank == 0)
-        self._randomness = Randomness(state.settings.seed, ranks.rank)
-        self._total = self._step = None
-        self._planned: Any = None
-        self._checked = self._new_epoch = self._used_graph = False
-
-    def _load(self, loader: Any, batching: Batching, more_problems: Callable[[list[str]], list[str]]) -> None:
-        """Train from this loader from now on, or refuse on all ranks, with `more_problems(problems)` in the list."""
-
-        def inspect() -> tuple[list[str], dict[str, Any]]:
-            items, problems = read_indices(loader, self._ranks.world_size)
-            facts = self._state.settings.public()
-            if items is not None:
-                budget, most, size = self._state.budget, self._micro_batch_size, _noise_bytes(self._model)
-                self._loader = PoissonLoader(loader, items, budget, self._ranks, batching, most, size)
-                facts = self._loader.facts() | facts
-            return problems + more_problems(problems), facts
-
-        self._checked = False
-        refuse(self._ranks.agree(inspect))
-
-    def _plan(self, steps_left: int | None) -> Plan:
-        """Fix the noise for the steps that are left, unless nothing has changed since that was last done."""
-        budget, sampler, rotation = self._state.budget, self._loader.sampler, self._loader.rotation
-        # Correlated noise belongs to one entry of one ledger, and to one set of turns.
-        entry = (rotation, budget.ledger.identity) if rotation.bands > 1 else None
-        wanted = sampler, entry, None if steps_left is None else budget.steps + steps_left
-        if budget.plan is None or self._planned != (wanted, budget.plan):
-            size, expected = sampler.dataset_size, sampler.expected_size
-            rate = None if sampler.relative is None else sampler.rate
-            plan = budget.replan(
-                dataset_size=size,
-                expected_batch_size=expected,
-                steps_left=steps_left,
-                largest_rate=rate,
-                bands=rotation.bands,
-            )
-            self._planned, self._noise = (wanted, plan), _noise_for(plan, rotation.bands, budget)
-        return self._planned[1]
-
-    def _check(
-        self, objective: Objective, loss_scale: float, problems: list[str], more_problems: Callable[[], list[str]]
-    ) -> None:
-        """Try the loss on fixed items of a new loader, and refuse on all ranks or on none.
-
-        `problems` are known already, and `more_problems()` are looked for once the loss has run.
-        """
-        refuse_unequal_items(self._loader, self._ranks)
-
-        def inspect() -> tuple[list[str], dict[str, Any]]:
-            found = self._safeguards.check(self._loader, scaled(objective, loss_scale), problems) + more_problems()
-            self._state.history.note_checks(self._safeguards.gradients.checks_passed, self._unsound)
-            plan, ledger = self._state.budget.plan, self._state.budget.ledger
-            return found, {"the ledger": ledger.state_dict(), "the last step": plan and plan.last_step}
-
-        refuse(self._ranks.agree(inspect))
-        self._state.history.begin(method=self._safeguards.gradients.method)
-        self._disclosure.begin()
-        self._checked = True
-
-    def _begin_epoch(self) -> None:
-        """A step that the last epoch left unfinished is dropped unreleased."""
-        self._step, self._new_epoch = None, False
-        self._ranks.stay_equal(self._model)
-
-    @property
-    def _unsound(self) -> bool:
-        return self._used_graph and self._safeguards.gradients.unsound
-
-
-def _noise_for(plan: Plan, bands: int, budget: Budget) -> IndependentNoise | BandedNoise:
-    if bands == 1:
-        return IndependentNoise(plan.noise_multiplier, budget.settings.secure_noise)
-    steps = None if plan.last_step is None else plan.last_step - budget.steps
-    return BandedNoise(plan.noise_multiplier, budget.settings.secure_noise, coefficients(bands, steps))
-
-
-def _noise_bytes(model: nn.Module) -> int:
-    return sum(p.numel() * max(p.element_size(), 4) for p in model.parameters() if p.requires_grad and not is_lazy(p))
 
 
 def _over(values: Tensor, divisor: float) -> Tensor:

@@ -179,6 +179,20 @@ def list_metrics():
             assert fit.callback_metrics["auroc"] == (len(data) == 3)
 
 
+def groups_and_weights():
+    """A group is whole on one rank, although its rows' indices belong to all."""
+    model, ids = Counter(8), ["a", "a", "b", "c", "b", "b", "d", "a"]
+    dp = private(noise_multiplier=0.0, expected_batch_size=4, max_grad_norm=0.25, group_by=ids)
+    trainer(dp).fit(model, loader(range(8), batch_size=8))
+    torch.testing.assert_close(model.weight.detach(), torch.tensor([0.25 / 4 / ids.count(i) ** 0.5 for i in ids]))
+
+    model, dp = Counter(6), private(noise_multiplier=0.0, max_grad_norm=1.0)
+    sampler = D.WeightedRandomSampler([1, 1, 0, 1, 0, 0], 8 * world())
+    trainer(dp, max_epochs=1).fit(model, loader(range(6), sampler=sampler))
+    torch.testing.assert_close(model.weight.detach(), sampler.weights.float() * 2 / 3)
+    assert dp.report().entries == ((1, 0, 2),)
+
+
 class Splitting(Net):
     def setup(self, stage):
         torch.manual_seed(rank())
@@ -204,7 +218,13 @@ def refusals():
         ("differ in subset indices", Splitting(), None, private()),
         ("differ in subset indices", Net(), loader(sampler=D.SubsetRandomSampler([0, 1, 2 + last])), private()),
         (
-            "WeightedRandomSampler",
+            "differ in the groups",
+            Net(),
+            loader(),
+            private(group_by=[row // 2 for row in range(12)] if last else [0, 1, 2, 3, 4, 5] * 2),
+        ),
+        (
+            "differ in subset indices or sampler weights",
             Net(),
             loader(sampler=D.WeightedRandomSampler([1] * 12, 12) if last else None),
             private(),
@@ -499,6 +519,7 @@ SCENARIOS = {
         draws,
         logs,
         list_metrics,
+        groups_and_weights,
         refusals,
         augmentation,
         augmented_files,

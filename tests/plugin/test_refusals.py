@@ -53,8 +53,8 @@ ROWS = rows()
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (loader(sampler=D.WeightedRandomSampler([1.0] * 12, 12)), ["WeightedRandomSampler", "weight the loss"]),
-        (loader(sampler=Curriculum(ROWS)), ["Curriculum", "Subset"]),
+        (loader(sampler=D.WeightedRandomSampler([1.0] * 3, 12)), ["3 weights", "12 items", "class_weights[labels]"]),
+        (loader(sampler=Curriculum(ROWS)), ["Curriculum", "Subset", "WeightedRandomSampler"]),
         (loader(sampler=D.DistributedSampler(ROWS, 3, 0)), ["num_replicas=3", "Subset"]),
         (D.DataLoader(ROWS, batch_sampler=Buckets(range(12), 4, False)), ["Buckets", "batch_size="]),
         (D.DataLoader(ROWS, batch_sampler=[[0, 1], [2]]), ["batch sampler list"]),
