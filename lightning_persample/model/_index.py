@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
+import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
@@ -41,6 +42,11 @@ class ModelIndex:
                 if parameter is not None and parameter.requires_grad and id(parameter) not in found:
                     found[id(parameter)] = prefix + name, parameter
         return dict(found.values())
+
+    @cached_property
+    def devices(self) -> set[torch.device]:
+        """Where the parameters are."""
+        return {each.device for _, table in self._parameter_tables for _, each in table.items() if each is not None}
 
     @cached_property
     def recurrent(self) -> list[nn.Module]:

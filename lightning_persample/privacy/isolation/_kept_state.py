@@ -25,6 +25,7 @@ from lightning_persample.model._held import Place
 from lightning_persample.model._index import ModelIndex
 from lightning_persample.model._snapshot import Snapshot, untouched
 from lightning_persample.privacy._errors import refuse, some
+from lightning_persample.privacy.isolation._recorder import generators_of
 
 _ROUNDING = 1e-6
 
@@ -145,9 +146,7 @@ class KeptState:
     def _probe(self, objective: Objective, like: _Probe | None = None, item: Any = None) -> _Probe:
         """Run the fixed item. `like` gives it an earlier run's draws and reads, so that rounding changes nothing."""
         with untouched(objective.model):
-            generators = (
-                like.generators if like else GeneratorStates({p.device for p in objective.trainable().values()})
-            )
+            generators = like.generators if like else generators_of(objective)
             generators.restore()
             replies = like.call.watch.reads if like else ()
             item = like.item if like else self._items[0] if item is None else item
