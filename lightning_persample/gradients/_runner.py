@@ -10,7 +10,7 @@ import torch
 from lightning_persample.data._group_batches import RowByRow, rows_by_group
 from lightning_persample.data._micro_batches import NOT_COLLATED, MicroBatch, collate, stacks
 from lightning_persample.data._samples import copied
-from lightning_persample.gradients._errors import MethodError, Mixing, SamplesMixError, Unsupported
+from lightning_persample.gradients._errors import MethodError, Mixing, SamplesMixError, Unsupported, WrongAlone
 from lightning_persample.gradients._explain import explanation
 from lightning_persample.gradients._graph import CheckedGraph, Outdated
 from lightning_persample.gradients._group_graph import GroupGraph
@@ -195,12 +195,18 @@ class Runner:
         parameters = None
         for one in [micro] if _is_single(micro) else map(micro.select, rows_by_group(micro)):
             with self._calling(again), uncompiled():
-                loss = self._passes.alone(self.objective, one.samples, one.batch)
+                loss = self._loss_of(one)
                 parameters = parameters or self.objective.trainable()
                 found = [LoopGradient(one.positions[0], parameters, gradient_of(loss, parameters))]
                 del loss
             yield found.pop()
             self._passes.finish()
+
+    def _loss_of(self, one: MicroBatch) -> torch.Tensor | None:
+        if not isinstance(self._fallback, WrongAlone) or len(one.samples) > 1:
+            return self._passes.alone(self.objective, one.samples, one.batch)
+        loss = self._passes.alone(self.objective, [one.samples[0], copied(one.samples[0])], NOT_COLLATED)
+        return None if loss is None else loss / self._fallback.copies
 
     def _mean_of_rows(self, group: RowByRow, again: bool) -> LoopGradient:
         mean: dict[str, torch.Tensor] = {}
