@@ -6,6 +6,9 @@ A digit classifier trains through a real Trainer beside canary items, each prese
 canary pushes on a weight of its own, far harder than the bound allows. The attack reads the final weights and guesses
 the coins. Its count of right guesses gives a lower bound on epsilon, by the one-run method of Steinke, Nasr and
 Jagielski (arXiv:2305.08846). Deliberate faults show that the audit can fail.
+
+One fault is in the training code: a clamp on the batch's loss, which lets one outlier silence every other item. It is
+run with the trace of the data flow, which stops it, and without.
 """
 
 import argparse
@@ -26,14 +29,18 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_persample import DifferentialPrivacy
+from lightning_persample.gradients._passes import Passes
 from lightning_persample.privacy import _clipping, _noise
 from lightning_persample.privacy.bands import _noise as _banded
+from lightning_persample.privacy.isolation._traced_passes import TracedPasses
 
 PUSH = 100.0  # the norm of a canary's gradient; the bound is 1
 GUESSED = 0.05  # the share of canaries guessed present, and the share guessed absent
 RATE = 0.25
 FAULTS = ("none", "no clipping", "a tenth of the noise")
 BANDED_FAULTS = ("none", "a wrong normalisation")
+CLAMP_FAULTS = ("a clamped loss", "a clamped loss with the trace off")
+CROWD = 600  # the ordinary items beside the clamp's canaries
 ROUNDS = 4  # with bands, how many turns each item has
 
 
@@ -50,6 +57,34 @@ class Marked(L.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1.0)
+
+    def guess(self):
+        """The canaries that the attack is surest of, and whether it takes each to be present."""
+        ranked = self.marks.weight.detach()[:, 0].argsort()
+        each = int(GUESSED * len(ranked))
+        return torch.cat([ranked[:each], ranked[-each:]]), torch.arange(2 * each) >= each
+
+
+class Clamped(Marked):
+    """In step `t` every item pushes on weight `t`, and canary `t`, if it is present, has an enormous loss.
+
+    The attack reads each step's released gradient, which the guarantee covers as it does the final weights.
+    """
+
+    def __init__(self, canaries):
+        super().__init__(canaries)
+        self.pushes = []
+
+    def training_step(self, batch, index):
+        (turn,) = batch
+        losses = 1e9 * (turn == self.global_step) - self.marks(torch.full_like(turn, self.global_step))[:, 0]
+        return losses.mean().clamp(max=100)
+
+    def on_before_optimizer_step(self, optimizer):
+        self.pushes.append(-float(self.marks.weight.grad[self.global_step]))
+
+    def guess(self):
+        return torch.arange(len(self.pushes)), torch.tensor(self.pushes) < 0.5
 
 
 def dataset(present):
@@ -79,6 +114,8 @@ def broken(fault):
             init(self, multiplier, secure, [value * math.sqrt(len(column)) for value in column])
 
         return mock.patch.object(_banded.BandedNoise, "__init__", too_large)
+    if fault == "a clamped loss with the trace off":  # Comparisons with the loop, on a few samples, stay on.
+        return mock.patch.multiple(TracedPasses, together=Passes.together, check=Passes.check)
     return nullcontext()
 
 
@@ -105,16 +142,20 @@ class Audit:
 
 def audit(*, epsilon, delta, canaries, steps, confidence, fault="none", clipping="flat", bands=1):
     present = torch.as_tensor(np.random.default_rng().random(canaries) < 0.5)
-    items, model = dataset(present), Marked(canaries)
+    if fault in CLAMP_FAULTS:  # Each canary has one step, so every step draws every item.
+        turns = F.pad(torch.arange(canaries).where(present, -1), (CROWD, 0), value=-1)
+        items, model, rate = TensorDataset(turns), Clamped(canaries), 1
+    else:
+        items, model, rate = dataset(present), Marked(canaries), RATE
     dp = DifferentialPrivacy(target_epsilon=epsilon, delta=delta, max_grad_norm=1.0, clipping=clipping, bands=bands)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = L.Trainer(max_steps=steps, callbacks=[dp], accelerator="cpu", enable_model_summary=False, **quiet)
     with broken(fault):
-        trainer.fit(model, DataLoader(items, batch_size=min(math.ceil(RATE * len(items)), len(items) // bands)))
+        trainer.fit(model, DataLoader(items, batch_size=min(math.ceil(rate * len(items)), len(items) // bands)))
 
-    ranked, each = present[model.marks.weight.detach()[:, 0].argsort()], int(GUESSED * canaries)
-    right = int((~ranked[:each]).sum() + ranked[-each:].sum())
-    return Audit(dp.epsilon, lower_bound(canaries, 2 * each, right, delta, confidence), right, 2 * each)
+    guessed, guesses = model.guess()
+    right = int((present[guessed] == guesses).sum())
+    return Audit(dp.epsilon, lower_bound(canaries, len(guesses), right, delta, confidence), right, len(guesses))
 
 
 def main():
@@ -126,6 +167,7 @@ def main():
     parser.add_argument("--confidence", type=float, default=0.99)
     parser.add_argument("--clipping", default="flat")
     parser.add_argument("--bands", type=int, default=64, help="for the runs with correlated noise")
+    parser.add_argument("--clamp-steps", type=int, default=200, help="for the runs with a clamp, one canary each")
     options = vars(parser.parse_args())
     if options["canaries"] * GUESSED < 1 or not 0 < options["confidence"] < 1:
         parser.error(f"--canaries must be {1 / GUESSED:.0f} or more, and --confidence between 0 and 1")
@@ -134,16 +176,17 @@ def main():
 
     wrong = False
     print("| Bands | Fault | Reported epsilon | Right guesses | Lower bound |\n|---|---|---|---|---|")
-    bands, steps = options.pop("bands"), options.pop("steps")
-    runs = [(1, steps, fault) for fault in FAULTS] + [(bands, ROUNDS * bands, fault) for fault in BANDED_FAULTS]
+    bands, steps, canaries, turns = (options.pop(name) for name in ("bands", "steps", "canaries", "clamp_steps"))
+    runs = [(1, steps, canaries, fault) for fault in FAULTS] + [(1, turns, turns, fault) for fault in CLAMP_FAULTS]
+    runs += [(bands, ROUNDS * bands, canaries, fault) for fault in BANDED_FAULTS]
     for epsilon in options.pop("epsilons"):
-        for bands, steps, fault in runs:
-            result = audit(epsilon=epsilon, fault=fault, bands=bands, steps=steps, **options)
+        for bands, steps, canaries, fault in runs:
+            result = audit(epsilon=epsilon, fault=fault, bands=bands, steps=steps, canaries=canaries, **options)
             right = f"{result.right} of {result.guesses}"
             print(f"| {bands} | {fault} | {result.reported:.2f} | {right} | {result.lower_bound:.2f} |")
-            wrong |= fault == "none" and result.lower_bound > result.reported
+            wrong |= fault in ("none", "a clamped loss") and result.lower_bound > result.reported
     if wrong:
-        raise SystemExit("The audit exceeded the reported epsilon with no fault put in.")
+        raise SystemExit("The audit exceeded the reported epsilon with no fault put into the library.")
 
 
 if __name__ == "__main__":
