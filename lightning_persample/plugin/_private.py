@@ -277,10 +277,11 @@ class DifferentialPrivacy(Accounted, Returning):
 
 
 def _checkpoint_with_ledger(trainer: Trainer, dump: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-    """Every checkpoint gets the ledger, one of the weights alone too, and it lists what the module has added."""
+    """Every checkpoint gets the ledger, one of the weights alone too, and it lists what the user's code has added."""
     module, added = trainer.lightning_module, set[str]()
     with _patches.watch_added_keys(module, added):
         checkpoint = dump(*args, **kwargs)
+    added |= checkpoint.keys() & {type(vars(trainer)["datamodule"]).__qualname__}
     for callback in vars(trainer)["callbacks"]:
         if isinstance(callback, DifferentialPrivacy):
             Disclosure(callback._state, module, speaks=trainer.is_global_zero).note_raw(state=added)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import SaveConfigCallback
 from torch import nn
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
 from lightning_persample import PrivacyError, PrivacyReport, PrivateTraining, plan_privacy
-from tests.privacy.training import Module, fit, mlp, private, regression, squared_error
+from tests.privacy.training import QUIET, Module, fit, mlp, private, regression, squared_error
 
 ITEMS = regression(40)
 
@@ -107,6 +108,22 @@ def test_state_without_noise_is_listed_in_the_checkpoint_that_holds_it(weights_o
             trainer.save_checkpoint("raw.ckpt", weights_only=weights_only)
     assert len(found) == 2 and "'kept.mean_value'" in found[0] and "'worst_loss'" in found[1]
     assert PrivacyReport.load("raw.ckpt").raw_state == ("_extra_state", "kept.mean_value", "kept.weight", "worst_loss")
+
+
+class Standardising(LightningDataModule):
+    def train_dataloader(self):
+        return DataLoader(ITEMS, batch_size=4)
+
+    def state_dict(self):
+        return {"mean": torch.stack([x for x, _ in ITEMS]).mean(0)}
+
+
+def test_the_state_of_a_data_module_is_listed():
+    trainer = Trainer(max_steps=1, callbacks=[private()], accelerator="cpu", **QUIET)
+    trainer.fit(Module(mlp()), datamodule=Standardising())
+    with pytest.warns(UserWarning, match="Checkpoints hold 'Standardising' without noise"):
+        trainer.save_checkpoint("raw.ckpt", weights_only=True)
+    assert PrivacyReport.load("raw.ckpt").raw_state == ("Standardising",)
 
 
 def with_a_new_head(module):
