@@ -62,6 +62,13 @@ def test_other_objects_in_a_checkpoint_are_neither_needed_nor_built():
     assert PrivacyReport.load("extra.ckpt") == dp.report() and not Path("touched").exists()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_program_is_not_loaded():
+    torch.jit.trace(mlp(), torch.zeros(1, 5)).save("program.pt")
+    with pytest.raises(PrivacyError, match="not a checkpoint: it is a TorchScript program"):
+        PrivacyReport.load("program.pt")
+
+
 def test_files_that_hold_no_report_are_refused_by_name():
     state = trained().state_dict()
     Path("cut.ckpt").write_bytes(Path("whole.ckpt").read_bytes()[:999])

@@ -4,6 +4,7 @@ import pickle
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from zipfile import ZipFile
 
 import torch
 
@@ -39,8 +40,13 @@ def read_checkpoint(path: Path) -> Any:
     """Its plain values and tensors. `weights_only=True` would refuse the whole file for one unknown class."""
     reader = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler)
     try:
+        with ZipFile(path) as archive:
+            # torch.load hands such a file to torch.jit.load, which runs its code.
+            if any(name.lower().endswith("/constants.pkl") for name in archive.namelist()):
+                raise ValueError("it is a TorchScript program.")
         return torch.load(path, map_location="cpu", pickle_module=reader, weights_only=False, mmap=True)
     except OSError:
         raise
     except Exception as error:
-        raise PrivacyError(f"{path} is damaged, or is not a checkpoint: {str(error).splitlines()[0]}") from error
+        reason = str(error).partition("\n")[0]
+        raise PrivacyError(f"{path} is damaged, or is not a checkpoint: {reason}") from error
