@@ -6,9 +6,21 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
-from lightning_persample import PerSampleStrategy
-from tests.privacy.test_bands import WIDTH, Tally, assert_banded, assert_in_turns, ordinary_epsilon
+from lightning_persample import PerSampleStrategy, PrivacyError, PrivateTraining
+from tests.privacy.test_bands import (
+    WIDTH,
+    Tally,
+    assert_banded,
+    assert_in_turns,
+    draws,
+    idle,
+    ordinary_epsilon,
+    tallies,
+    training,
+    unit_noise,
+)
 from tests.privacy.training import Idle, Module, fit, private, regression
 
 pytestmark = pytest.mark.filterwarnings("ignore:seed=")
@@ -40,6 +52,31 @@ def test_the_shares_of_two_ranks_add_up_to_banded_noise():
 def test_two_ranks_keep_turns():
     module, dp = Keeping(Tally(300), lambda net, batch: net(batch)), private(bands=4, noise_multiplier=0.0)
     assert_in_turns(on_two_ranks(module, range(300), dp, 20, batch_size=25) > 0, 4, 1 / 6)
+
+
+def test_a_group_is_drawn_whole_and_in_its_turn():
+    model = Tally(400)
+    ours = training(model, range(400), 50, bands=4, noise_multiplier=0.0, group_by=torch.arange(400) % 200)
+    first, second = tallies(ours, model, 32).split(200, dim=1)
+    assert torch.equal(first, second) and ours.report().entries == ((0.125, 0.0, 32, 4),)
+    assert_in_turns(first, 4, 1 / 8)
+
+
+def test_groups_get_banded_noise():
+    model, ours = idle(bands=3, group_by=torch.arange(32) // 2, expected_batch_size=4)
+    assert_banded([unit_noise(model, ours, draw) for draw in draws(ours, 8)], 3)
+    assert ours.epsilon == ordinary_epsilon(0.75, 1.0, 3)
+
+
+def test_weighted_items_keep_their_rates_and_their_turns():
+    model, weights = Tally(400), [1] * 300 + [3] * 100
+    loader = DataLoader(range(400), batch_size=50, sampler=WeightedRandomSampler(weights, 400))
+    settings = {"delta": 1e-5, "max_grad_norm": 1, "noise_multiplier": 0.0, "seed": 0}
+    light, heavy = tallies(PrivateTraining(model, loader, bands=4, **settings), model, 32).split(300, dim=1)
+    assert_in_turns(light, 4, 1 / 12)
+    assert_in_turns(heavy, 4, 1 / 4)
+    with pytest.raises(PrivacyError, match=r"bands=5 .* at most 4"):
+        PrivateTraining(model, loader, bands=5, **settings)
 
 
 @pytest.mark.slow
