@@ -7,15 +7,16 @@ import torch
 from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution, from_gaussian_mechanism
 from opacus.accountants import PRVAccountant, RDPAccountant
 from scipy.optimize import brentq
-from scipy.special import log_ndtr
+from scipy.special import log_ndtr, ndtr
+from torch.utils.data import DataLoader
 
-from lightning_persample import PrivacyError
+from lightning_persample import PrivacyError, PrivateTraining
 from lightning_persample.privacy._settings import PrivacySettings
 from lightning_persample.privacy.accounting import _calibration, _distributions
 from lightning_persample.privacy.accounting._budget import Budget
 from lightning_persample.privacy.accounting._entry import Entry
 from lightning_persample.privacy.accounting._ledger import Ledger
-from tests.privacy.training import Module, fit, mlp, private, regression
+from tests.privacy.training import Module, fit, mlp, private, regression, squared_error
 
 
 def assert_agrees_with_opacus(epsilon, entries):
@@ -75,6 +76,26 @@ def test_a_spent_target_goes_on_only_when_it_is_raised():
     run(dp, 10, resume="done.ckpt")
     assert dp.steps == 10
     assert 2.98 < dp.epsilon <= 3
+
+
+@pytest.mark.parametrize("changes", [{}, {"bands": 2}])
+def test_a_resume_whose_epochs_are_over_takes_no_step_at_the_earlier_noise(changes):
+    def training(batch_size, **settings):
+        loader = DataLoader(regression(40), batch_size=batch_size)
+        return PrivateTraining(net, loader, **{"delta": 1e-5, "max_grad_norm": 1, "target_epsilon": 3} | settings)
+
+    def epoch(private):
+        for draw in private:
+            draw.backward(lambda batch: squared_error(net, batch))
+
+    net = mlp()
+    epoch(first := training(4, epochs=4))
+    (second := training(20, epochs=4, **changes)).load_state_dict(first.state_dict())
+    with pytest.raises(PrivacyError, match=r"no step left after the 10 .* Raise epochs"):
+        epoch(second)
+    (third := training(20, epochs=6, **changes)).load_state_dict(second.state_dict())
+    epoch(third)
+    assert (second.steps, third.steps) == (10, 12) and 2.99 < third.epsilon <= 3
 
 
 def test_loading_keeps_the_ledger_that_spent_more_and_not_the_longer_one():
@@ -160,6 +181,40 @@ def test_epsilon_is_a_tight_bound_on_the_closed_form_at_every_delta(steps, total
         exact = gaussian_epsilon(total_noise, delta)
         assert exact <= ledger.epsilon(delta) <= 1.01 * exact
         assert ledger.epsilon(delta) <= ledger.epsilon_ahead(delta) <= 1.15 * exact
+
+
+def delta_from_below(rate, noise, steps, epsilon, points=1 << 20):
+    """A lower bound on delta, with rounding errors that are relative to it.
+
+    Merging outcomes can only hide a difference, so the best test on any summary of them gives a lower bound. The
+    summary is the sum of the steps' rounded losses. Its chances are tilted so that the transform sees their tail.
+    """
+    spacing = 8 * epsilon / points
+    lowest, highest = math.floor(math.log1p(-rate) / spacing), math.ceil(2 * epsilon / spacing)
+    losses = np.arange(lowest, highest + 1) * spacing
+    with np.errstate(divide="ignore"):
+        edges = 0.5 + noise**2 * np.log(np.maximum(np.expm1(losses[1:] - spacing / 2) / rate + 1, 0))
+    without, drawn = (-np.diff(ndtr((mean - np.r_[-np.inf, edges, np.inf]) / noise)) for mean in (0, 1))
+    present, sums = (1 - rate) * without + rate * drawn, np.arange(points) * spacing
+    tilt = min(np.geomspace(0.5, 30, 30), key=lambda t: steps * np.log(present @ np.exp(t * losses)) - t * epsilon)
+
+    def tail(chances, tilt):
+        tilted = chances * np.exp(tilt * losses)
+        spread = np.roll(np.pad(tilted / tilted.sum(), (0, points - len(tilted))), lowest)
+        total = np.fft.irfft(np.fft.rfft(spread) ** steps)
+        beyond = (epsilon < sums) & (sums < 4 * epsilon)
+        return tilted.sum() ** steps * total[beyond] @ np.exp(-tilt * sums[beyond])
+
+    return tail(present, tilt) - math.exp(epsilon) * tail(without, tilt + 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rate", "noise", "steps"), [(0.2, 3.0, 50), (0.01, 1.5, 2000), (0.004, 2.0, 100_000)])
+def test_with_sampling_epsilon_is_a_bound_at_deltas_near_the_rounding(rate, noise, steps):
+    for margin in 1e4, 101, 5, 1.1, 0.01:
+        delta = margin * 1e-15 * (16 + steps)
+        epsilon = Ledger([Entry(rate, noise, steps)]).epsilon(delta)
+        assert (0.8 * delta if margin > 100 else 0) < delta_from_below(rate, noise, steps, epsilon) <= delta
 
 
 def test_each_bound_is_named_and_a_smaller_delta_never_costs_less():

@@ -132,6 +132,8 @@ class Budget:
         refuse_too_many_bands(bands, draft.sample_rate)
         self.ledger.close()
         if noise is None and steps_left == 0:
+            # A loaded plan may go on further, with noise that was set for another rate.
+            self.plan = self.plan and replace(self.plan, last_step=self.steps)
             return self.plan or replace(draft, last_step=self.steps)
         if noise is None:
             noise = self._noise_for_target(draft, steps_left)
@@ -143,7 +145,13 @@ class Budget:
         if self.plan is None:
             raise PrivacyError("A private step was asked for before its rate and noise were planned.")
         if self.steps_allowed == 0:
-            raise self._used_up()
+            if self.epsilon >= _NEARLY_ALL * (self.settings.target_epsilon or 0.0):
+                raise self._used_up()
+            raise PrivacyError(
+                f"This run's length has no step left after the {self.steps} in its ledger, so no noise is set for "
+                f"target_epsilon={self.settings.target_epsilon:g}. The length counts the steps before a resume too, "
+                "and a larger batch makes an epoch shorter. Raise epochs, or give total_steps."
+            )
         return self.plan
 
     def _final_epsilon(self, plan: Plan, points: int = FINE) -> float:
