@@ -27,13 +27,13 @@ def whole_groups(
     if singly:
         return [[position] for position in range(len(rows))]
     only_stacks = needs_equal_shapes(collate_fn, rows)
+    kinds = list(map(shapes, rows)) if only_stacks else [None] * len(rows)
     batches: list[list[int]] = []
     alike: dict[Hashable, list[range]] = {}
     for count, end in zip(sizes, itertools.accumulate(sizes), strict=True):
         span = range(end - count, end)
-        kinds = {shapes(rows[position]) for position in span} if only_stacks else {None}
-        if len(kinds) == 1:
-            alike.setdefault(kinds.pop(), []).append(span)
+        if kinds[span.start : end].count(kinds[span.start]) == count:
+            alike.setdefault(kinds[span.start], []).append(span)
         else:
             batches += [[position] for position in span]
     for spans in alike.values():
@@ -47,6 +47,8 @@ def whole_groups(
 
 def _packed(spans: list[range], max_count: int) -> list[list[range]]:
     """Put each group in the first micro-batch that has room for it."""
+    if sum(map(len, spans)) <= max_count:
+        return [spans]
     batches: list[list[range]] = []
     room: dict[int, int] = {}
     for span in spans:

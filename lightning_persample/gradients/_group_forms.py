@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -28,16 +29,17 @@ class RowGroups:
         self.sizes, self.device = sizes, device
         self._start, self._length = start, sum(sizes)
         self._count = count or self._length
+        self._slots: dict[int, tuple[Tensor, Tensor]] = {}
 
     @cached_property
     def lengths(self) -> Tensor:
         """`sizes`, on the device."""
-        return self._on_device(list(self.sizes))
+        return self._on_device(np.array(self.sizes))
 
     @cached_property
     def owners(self) -> Tensor:
         """Each row's group."""
-        return self._on_device([group for group, size in enumerate(self.sizes) for _ in range(size)])
+        return self._on_device(np.arange(len(self.sizes)).repeat(self.sizes))
 
     @cached_property
     def buckets(self) -> list["RowGroups"]:
@@ -56,10 +58,12 @@ class RowGroups:
 
     def total(self, values: Tensor) -> Tensor:
         """`[K * groups, ...]`: the sum of each group's rows. A row that is not finite spoils its own group alone."""
+        if len(values) == self._length:
+            rows = wide(values)
+            return rows.new_zeros(len(self.sizes), *rows.shape[1:]).index_add_(0, self.owners, rows)
         rows = wide(self._own(values))
-        return (
-            rows.new_zeros(len(rows), len(self.sizes), *rows.shape[2:]).index_add_(1, self.owners, rows).flatten(0, 1)
-        )
+        sums = rows.new_zeros(len(rows), len(self.sizes), *rows.shape[2:])
+        return sums.index_add_(1, self.owners, rows).flatten(0, 1)
 
     def pooled(self, values: Tensor) -> Tensor:
         """For each row, the mean of `values`, `[count]`, over its group."""
@@ -67,30 +71,29 @@ class RowGroups:
 
     def padded(self, values: Tensor, *, zeros: bool) -> Tensor:
         """`[K * groups, largest size, ...]`. A smaller group is filled up with zeros, or else with its own last row."""
-        rows, shape = self._own(values), (len(self.sizes), max(self.sizes))
-        if min(self.sizes) == shape[1]:
-            return rows.unflatten(1, shape).flatten(0, 1)
-        index, filling = self._slots
-        rows = rows.index_select(1, index)
-        return (rows.index_fill_(1, filling, 0) if zeros else rows).view(-1, shape[1], *rows.shape[2:])
+        width, runs = max(self.sizes), len(values) // self._count
+        if min(self.sizes) == width:
+            rows = values if self._length == self._count else self._own(values)
+            return rows.reshape(runs * len(self.sizes), width, *values.shape[1:])
+        if runs not in self._slots:
+            self._slots[runs] = self._find_slots(runs, width)
+        index, filling = self._slots[runs]
+        rows = values.index_select(0, index)
+        return (rows.index_fill_(0, filling, 0) if zeros else rows).view(-1, width, *values.shape[1:])
 
-    @cached_property
-    def _slots(self) -> tuple[Tensor, Tensor]:
+    def _find_slots(self, runs: int, width: int) -> tuple[Tensor, Tensor]:
         """The row in each place of the padded groups, and the places that are filling."""
-        width = max(self.sizes)
-        index: list[int] = []
-        filling: list[int] = []
-        for size, end in zip(self.sizes, accumulate(self.sizes), strict=True):
-            filling += range(len(index) + size, len(index) + width)
-            index += [*range(end - size, end), *[end - 1] * (width - size)]
-        return self._on_device(index), self._on_device(filling)
+        sizes, places = np.array(self.sizes)[:, None], np.arange(width)
+        firsts = self._start + sizes.cumsum(0) - sizes + self._count * np.arange(runs)[:, None, None]
+        index = firsts + np.minimum(places, sizes - 1)
+        return self._on_device(index.ravel()), self._on_device(np.flatnonzero(index != firsts + places))
 
     def _own(self, values: Tensor) -> Tensor:
         rows = values.unflatten(0, (-1, self._count))
         return rows if self._length == self._count else rows.narrow(1, self._start, self._length)
 
-    def _on_device(self, numbers: list[int]) -> Tensor:
-        return torch.tensor(numbers).to(self.device, non_blocking=True)
+    def _on_device(self, numbers: np.ndarray) -> Tensor:
+        return torch.from_numpy(numbers).to(self.device, non_blocking=True)
 
 
 @dataclass
@@ -173,7 +176,7 @@ def _sum(form: Form, groups: RowGroups) -> Form:
     """A gradient that is a sum of terms, one for each token or patch, gets the terms of all the group's rows."""
     if isinstance(form, Factored):
         left, right = groups.padded(form.left, zeros=True), groups.padded(form.right, zeros=False)
-        return Factored(left.transpose(1, 2).flatten(2, 3), right.transpose(1, 2).flatten(2, 3)).compact()
+        return Factored(_as_terms(left), _as_terms(right)).compact()
     if isinstance(form, Patches):
         grads, inputs = groups.padded(form.grads, zeros=True), groups.padded(form.inputs, zeros=False)
         return replace(form, grads=grads.flatten(1, 2), inputs=inputs.flatten(1, 2)).compact()
@@ -187,6 +190,12 @@ def _sum(form: Form, groups: RowGroups) -> Form:
     if isinstance(form, Common):
         return Common(groups.total(form.scales), form.tensor)
     return Dense(groups.total(form.dense()))
+
+
+def _as_terms(factor: Tensor) -> Tensor:
+    """`[B, rows, G, T, n]` to `[B, G, rows * T, n]`."""
+    count, rows, blocks, terms, width = factor.shape
+    return (factor if blocks == 1 else factor.transpose(1, 2)).reshape(count, blocks, rows * terms, width)
 
 
 def _is_factored(form: Form) -> bool:
