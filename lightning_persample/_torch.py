@@ -1,8 +1,13 @@
-"""Every private name of torch that the package uses. `tests/test_torch.py` pins each one."""
+"""Every private name of torch that the package uses. `tests/test_torch.py` pins each one.
+
+Two kinds are used where they are needed: an autograd node's `_saved_<name>`, which torch documents, and the operators
+under `torch.ops`. The tests of the rules pin those.
+"""
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from itertools import zip_longest
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,11 +16,19 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from lightning_persample._patch import patch_attributes
 
 BatchNorm = _BatchNorm
 InstanceNorm = _InstanceNorm
+
+add_each = torch._foreach_add_
+"""Adds each tensor of one list to that of another, in one launch."""
+norm_each = torch._foreach_norm
+"""The norm of each tensor of a list, in one launch."""
+pinned = pin_memory
+"""A batch in pinned memory, as a DataLoader makes it."""
 
 
 class DispatchMode(TorchDispatchMode):
@@ -47,6 +60,11 @@ def parameters_of(module: nn.Module) -> Any:
 def buffers_of(module: nn.Module) -> Any:
     """The module's own table of buffers by name, `None`s included."""
     return module._buffers
+
+
+def is_persistent(module: nn.Module, name: str) -> bool:
+    """Whether the module's own buffer of this name goes into its `state_dict`."""
+    return name not in module._non_persistent_buffers_set
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -94,12 +112,19 @@ def address_for_reading(tensor: Tensor) -> int:
     return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.element_size()  # type: ignore[attr-defined]
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
 def version_of(tensor: Tensor) -> int:
     """Grows with each change in place."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 # Operations, as a dispatch mode gets them
+
+
+schema_of = attrgetter("_schema")
 
 
 def operation_name(operation: Any) -> str:
@@ -134,6 +159,37 @@ def without_function_modes() -> Any:
 
 def innermost_function_mode() -> Hashable:
     return torch.overrides._get_current_function_mode()
+
+
+# Kernels
+
+
+def has_cuda_kernel(operator: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator, "CUDA")
+
+
+def cpu_has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
+
+
+def cpu_has_avx512_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+# Autograd nodes
+
+outputs_of = attrgetter("_input_metadata")
+"""The shape and dtype of each result of the operation that made a node."""
+
+
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` behind a custom node."""
+    return type(node)._forward_cls
+
+
+def node_number(node: Any) -> int:
+    """Nodes are numbered in the order in which they are made."""
+    return node._sequence_nr()
 
 
 def next_node_number() -> int:

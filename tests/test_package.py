@@ -4,6 +4,7 @@ import ast
 import importlib
 import inspect
 import pkgutil
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -30,8 +31,8 @@ PUBLIC = {
     ".conf": "",
 }
 # Folders that only group private files.
-FOLDERS = """data distributed gradients gradients.check gradients.forms gradients.graph model plugin plugin.observer
-privacy privacy.accounting privacy.isolation privacy.reporting"""
+FOLDERS = """data distributed gradients gradients.check gradients.forms gradients.graph gradients.trace model plugin
+plugin.observer privacy privacy.accounting privacy.bands privacy.isolation privacy.reporting"""
 PUBLIC |= {f".{folder}": "" for folder in FOLDERS.split()}
 ARGUMENTS = {
     "DifferentialPrivacy": "delta max_grad_norm target_epsilon noise_multiplier clipping clipping_quantile "
@@ -106,6 +107,22 @@ def test_lightning_is_patched_in_one_file():
     patching = {path.name for path in (PACKAGE / "plugin").rglob("*.py") if "patch_attributes" in path.read_text()}
     # The observer's callback puts `grad_sample` on parameters, which are not Lightning's.
     assert patching == {"_patches.py", "_callback.py"}
+
+
+def test_private_names_of_other_packages_live_in_two_files():
+    nodes = [(path, node) for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
+    ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)} | {"_replace", "_make", "_getframe"}
+    ours |= {node.id for _, node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    attributes = [(path, node) for path, node in nodes if isinstance(node, ast.Attribute)]
+    ours |= {node.attr for _, node in attributes if ast.unparse(node.value) == "self"}
+    foreign = {
+        (path.name, ast.unparse(node))
+        for path, node in attributes
+        if re.fullmatch(r"_(?!saved_|target_)[^_].*", node.attr)
+        and node.attr not in ours
+        and ast.unparse(node.value) != "torch.ops.aten"
+    }
+    assert {name for name, _ in foreign} == {"_torch.py", "_lightning.py"}, foreign
 
 
 def test_heavy_packages_wait_until_they_are_used():

@@ -65,7 +65,36 @@ def test_function_modes():
 
 def test_node_numbers():
     before = _torch.next_node_number()
-    assert (torch.ones(1, requires_grad=True) * 2).grad_fn._sequence_nr() == before == _torch.next_node_number() - 1
+    node = (torch.ones(1, requires_grad=True) * 2).grad_fn
+    assert _torch.node_number(node) == before == _torch.next_node_number() - 1
+
+
+def test_nodes():
+    class Twice(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+
+    node = Twice.apply(torch.ones(3, dtype=torch.half, requires_grad=True)).grad_fn
+    (output,) = _torch.outputs_of(node)
+    assert _torch.function_of(node) is Twice and (tuple(output.shape), output.dtype) == ((3,), torch.half)
+
+
+def test_lists_of_tensors():
+    tensors = [torch.zeros(4), torch.ones(1)]
+    _torch.add_each(tensors, [torch.ones(4), torch.full((1,), 2.0)])
+    assert list(_torch.norm_each(tensors)) == [2, 3] and _torch.pinned({"name": "a"}) == {"name": "a"}
+
+
+def test_views_and_persistent_buffers():
+    module = nn.BatchNorm1d(2)
+    module.register_buffer("cache", torch.ones(2), persistent=False)
+    assert _torch.is_persistent(module, "running_mean") and not _torch.is_persistent(module, "cache")
+    assert _torch.is_view(module.cache[1:]) and not _torch.is_view(module.cache)
+
+
+def test_kernels():
+    assert _torch.schema_of(torch.ops.aten.add_.Tensor).is_mutable
+    assert _torch.has_cuda_kernel("aten::bmm") or not torch.cuda.is_available()
+    assert _torch.cpu_has_amx() <= _torch.cpu_has_avx512_bf16() <= 1
 
 
 def test_gradient_hooks():

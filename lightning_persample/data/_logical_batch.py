@@ -8,8 +8,8 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch.utils.data._utils.pin_memory import pin_memory
 
+from lightning_persample import _torch
 from lightning_persample.data._group_batches import by_group
 from lightning_persample.data._micro_batches import NOT_COLLATED, MicroBatch, collate
 
@@ -50,7 +50,7 @@ class LogicalBatch:
     def pin_memory(self) -> "LogicalBatch":
         """Called by the DataLoader. Only collated batches go to the device, so only they are pinned."""
         for micro in self.micros:
-            micro.batch = pin_memory(micro.batch)
+            micro.batch = _torch.pinned(micro.batch)
         return self
 
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_persample import _torch
+
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -35,7 +37,7 @@ def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
     modules, buffers = dict(model.named_modules()), {}
     for name, buffer in model.named_buffers():
         path, _, leaf = name.rpartition(".")
-        if leaf not in modules[path]._non_persistent_buffers_set:
+        if _torch.is_persistent(modules[path], leaf):
             buffers[name] = buffer
     return {**dict(model.named_parameters()), **buffers}
 

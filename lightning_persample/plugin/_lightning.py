@@ -13,6 +13,7 @@ from lightning.pytorch.loops.utilities import _parse_loop_limits
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
 from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_persample._twins import twin_for, twins
 
@@ -169,3 +170,8 @@ def worker_processes(strategy: Strategy) -> list[BaseProcess]:
 
 def _launcher(strategy: Strategy, kind: type) -> Any:
     return strategy.launcher if isinstance(strategy.launcher, twins(kind)) else None
+
+
+def is_concatenated(metric: Metric, state: str) -> bool:
+    """Whether the ranks' values of this state of a metric are joined end to end."""
+    return metric._reductions[state] is dim_zero_cat

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
-from torchmetrics.utilities import dim_zero_cat
 
 from lightning_persample.model._index import ModelIndex
+from lightning_persample.plugin import _lightning
 
 
 class ListState(NamedTuple):
@@ -51,4 +51,4 @@ def _lists(model: nn.Module) -> Iterator[tuple[tuple[str, str], Metric, list[Any
         if isinstance(module, Metric):
             for name, state in module.metric_state.items():
                 if isinstance(state, list):
-                    yield (path, name), module, state, module._reductions[name] is dim_zero_cat
+                    yield (path, name), module, state, _lightning.is_concatenated(module, name)

@@ -6,6 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
+from lightning_persample import _torch
 from lightning_persample.gradients.forms._basic import Dense, Form
 from lightning_persample.gradients.forms._combined import Streamed
 from lightning_persample.gradients.forms._precision import full_precision, wide_dtype
@@ -89,7 +90,7 @@ class MicroBatchGradients:
                 else:
                     own = weights.T.index_select(0, _indices(tuple(columns), weights.device))
                 sums = stack.form.sums(own.to(targets[0]))
-                torch._foreach_add_(targets, sums.view(len(columns), *stack.shape).unbind())
+                _torch.add_each(targets, sums.view(len(columns), *stack.shape).unbind())
 
     def _norms(self) -> tuple[Tensor, Tensor | None, bool]:
         """`Form.norms` for all parameters as `[B, len(names)]`, and whether any form is `in_halves`."""
@@ -159,7 +160,7 @@ class LoopGradient(MicroBatchGradients):
             for name, gradient in gradients.items()
             if gradient.dtype == self.squared_norms.dtype and (gradient.numel() <= _SHORT_SUM or not gradient.is_cpu)
         ]
-        norms = dict(zip(short, torch._foreach_norm([gradients[name] for name in short]) if short else (), strict=True))
+        norms = dict(zip(short, _torch.norm_each([gradients[name] for name in short]) if short else (), strict=True))
         norms |= {name: self.forms[name].norms()[0][0].sqrt_() for name in gradients.keys() - norms.keys()}
         zero = self.squared_norms[0, 0]
         self.squared_norms = torch.stack([norms.get(name, zero).to(zero.device) for name in self.names]).square_()[None]

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_persample import _torch
 
 HALVES = (torch.float16, torch.bfloat16)
 _RUN = 4096
@@ -117,7 +118,7 @@ def _narrower(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     return (*HALVES, torch.float32) if dtype == torch.float64 else HALVES
 
 
-class Widened(TorchDispatchMode):
+class Widened(_torch.DispatchMode):
     """Runs every operation in at least `dtype`.
 
     It works below autograd and autocast, so the graph keeps the casts that it has in training.
@@ -136,9 +137,9 @@ class Widened(TorchDispatchMode):
         if kwargs.get("dtype") in self.narrow:
             kwargs = {**kwargs, "dtype": self.dtype}
             self.changed = True
-        if "half_to_float" in (argument.name for argument in func._schema.arguments[2:3]):
+        if "half_to_float" in (argument.name for argument in _torch.schema_of(func).arguments[2:3]):
             args = (*args[:2], False)
-        if not func._schema.is_mutable:
+        if not _torch.schema_of(func).is_mutable:
             if func is not torch.ops.aten._to_copy.default:
                 args = self._cast(args, self.dtype, self.narrow)
                 kwargs = dict(zip(kwargs, self._cast(tuple(kwargs.values()), self.dtype, self.narrow), strict=True))
@@ -168,12 +169,12 @@ def widened_parameters(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     copies: dict[int, nn.Parameter] = {}
     with ExitStack() as stack:
         for module in model.modules():
-            for name, parameter in module._parameters.items():
+            for name, parameter in _torch.parameters_of(module).items():
                 if parameter is None or parameter.dtype not in _narrower(dtype):
                     continue
                 if parameter.requires_grad or parameter.ndim == 1 or isinstance(module, nn.RNNBase):
                     if id(parameter) not in copies:
                         copies[id(parameter)] = nn.Parameter(parameter.detach().to(dtype), parameter.requires_grad)
-                    stack.callback(module._parameters.__setitem__, name, parameter)
-                    module._parameters[name] = copies[id(parameter)]
+                    stack.callback(_torch.parameters_of(module).__setitem__, name, parameter)
+                    _torch.parameters_of(module)[name] = copies[id(parameter)]
         yield

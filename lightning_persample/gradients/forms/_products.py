@@ -10,6 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from lightning_persample import _torch
 from lightning_persample.gradients.forms._precision import HALVES, matmul_precision, pieces_to_widen, wide
 
 SPLIT_ERROR = 2.0**-16
@@ -20,19 +21,17 @@ _FLOAT16_EXPONENT = 15  # Numbers below 2**15 cannot overflow float16 when they 
 @cache
 def _has_float32_results() -> bool:
     """From torch 2.8, CUDA multiplies half-precision matrices into a float32 one."""
-    return "dtype" in torch.ops.aten.bmm.overloads() and torch._C._dispatch_has_kernel_for_dispatch_key(
-        "aten::bmm.dtype", "CUDA"
-    )
+    return "dtype" in torch.ops.aten.bmm.overloads() and _torch.has_cuda_kernel("aten::bmm.dtype")
 
 
 @cache
 def _cpu_has_tiles() -> bool:
-    return torch.cpu._is_amx_tile_supported()
+    return _torch.cpu_has_amx()
 
 
 @cache
 def _cpu_has_bfloat16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported() or _cpu_has_tiles()
+    return _torch.cpu_has_avx512_bf16() or _cpu_has_tiles()
 
 
 def multiplies_halves(tensor: Tensor) -> bool:

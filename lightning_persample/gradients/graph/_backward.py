@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from lightning_persample import _torch
 from lightning_persample.gradients.forms._basic import Dense, Form
 from lightning_persample.gradients.forms._precision import without_autocast
 from lightning_persample.gradients.graph._classified import ClassifiedGraph, ParameterUse
@@ -177,7 +178,7 @@ class _Pass:
         return {name for call, names in self.claims if sequence_number in call.nodes for name in names}
 
     def _unclaimed(self, use: ParameterUse) -> Slots:
-        claimed = self._claimed(use.node._sequence_nr()) if self.claims else None
+        claimed = self._claimed(_torch.node_number(use.node)) if self.claims else None
         if not claimed:
             return use.shared
         return [(slot, edge) for slot, edge in use.shared if not self.classified.reached(edge[0]).keys() <= claimed]

@@ -8,6 +8,7 @@ show what grows, so a plan remembers what probes found, keyed by structure and n
 from collections import Counter
 from collections.abc import Callable, Hashable
 
+from lightning_persample import _torch
 from lightning_persample.gradients._errors import Unplanned, Unsupported
 from lightning_persample.gradients.graph._classified import ClassifiedGraph, Layouts, ParameterUse
 from lightning_persample.gradients.graph._forward import Forward
@@ -136,7 +137,7 @@ class GraphPlan:
             if name in MEAN_LOSSES:
                 means.append(node)
             if max(inputs) >= 0:
-                outputs = node._input_metadata
+                outputs = _torch.outputs_of(node)
                 key = self._key(("use", name, inputs, len(outputs), len(outputs[0].shape)))
                 slots = tuple([(slot, edge) for slot, edge in enumerate(edges) if inputs[slot] >= 0])
                 classified.uses.append(ParameterUse(key, node, tuple([(node, k) for k in range(len(outputs))]), slots))

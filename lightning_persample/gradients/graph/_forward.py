@@ -98,7 +98,7 @@ def _recording(index: ModelIndex, calls: list[Call]) -> Iterator[None]:
         if not isinstance(output, Tensor) or output.grad_fn is None:
             return output
         # A later in-place change to a view would take its node out of the graph.
-        output = output.clone() if output._is_view() else output
+        output = output.clone() if _torch.is_view(output) else output
         edge = get_gradient_edge(output)
         nodes = range(start, _torch.next_node_number())
         calls.append(Call(path, module, list(inputs), (edge.node, edge.output_nr), nodes))

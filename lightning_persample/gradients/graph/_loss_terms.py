@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_persample import _torch
 from lightning_persample.gradients.forms._precision import wide, wide_dtype
 from lightning_persample.gradients.graph._classified import ClassifiedGraph, ParameterUse
 from lightning_persample.gradients.graph._classify import MEAN_LOSSES
@@ -41,7 +42,7 @@ def own_means(classified: ClassifiedGraph, pooled: Pooling | None = None) -> lis
             counts = target != signed(node._saved_ignore_index)
             if class_weights is None and counts.is_cpu and counts.all():
                 continue
-            dtype = wide_dtype(node._input_metadata[0].dtype)
+            dtype = wide_dtype(_torch.outputs_of(node)[0].dtype)
             weights = counts if class_weights is None else class_weights[target * counts] * counts
             own = axis.split(weights).reshape(axis.count, -1).sum(1, dtype=dtype)
             own = own if pooled is None else pooled(own)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_persample import _torch
 from lightning_persample.gradients._errors import Unsupported
 from lightning_persample.gradients.forms._basic import Dense, Form
 from lightning_persample.gradients.forms._precision import wide
@@ -40,7 +41,7 @@ def input_gradients(node: Node, slots: Slots, grads: Sequence[Tensor | None]) ->
     """Call a node by hand. Inside a backward pass it would skip the shared inputs, so call this only outside one."""
     filled = [
         torch.zeros(output.shape, dtype=output.dtype, device=output.device) if grad is None else grad
-        for grad, output in zip(grads, node._input_metadata, strict=True)
+        for grad, output in zip(grads, _torch.outputs_of(node), strict=True)
     ]
     results: Any
     if isinstance(node, torch.autograd.function.BackwardCFunction):

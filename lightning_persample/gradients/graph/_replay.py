@@ -6,6 +6,7 @@ from operator import itemgetter
 
 from torch import nn
 
+from lightning_persample import _torch
 from lightning_persample.gradients.graph._classified import ClassifiedGraph, ParameterUse
 from lightning_persample.gradients.graph._forward import Forward
 from lightning_persample.gradients.graph._walk import Graph, Node, kind, leaf_of
@@ -80,8 +81,8 @@ class Replay:
 
     def _shapes(self, nodes: list[Node]) -> tuple[object, Hashable]:
         """What classifying takes from the shapes, and what arranging takes."""
-        shared = [nodes[place]._input_metadata[0].shape for place in self._shaped_shared]
-        sizes = tuple([tuple(output.shape) for place in self._shaped for output in nodes[place]._input_metadata])
+        shared = [_torch.outputs_of(nodes[place])[0].shape for place in self._shaped_shared]
+        sizes = tuple([tuple(output.shape) for place in self._shaped for output in _torch.outputs_of(nodes[place])])
         return (tuple(map(len, sizes)), [(len(shape), tuple(shape[:1]) == (1,)) for shape in shared]), sizes
 
     def _laid_over(self, forward: Forward, graph: Graph, nodes: list[Node]) -> ClassifiedGraph:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
+from lightning_persample import _torch
 from lightning_persample.gradients.forms._basic import Common, Dense, Factored, Form, Rows
 from lightning_persample.gradients.forms._combined import Combined, ParameterView, Streamed, Use
 from lightning_persample.gradients.forms._precision import wide, wide_dtype
@@ -31,7 +32,7 @@ def _backpropagated(edges: list[Edge], grads: list[Tensor], leaves: list[Node]) 
         [GradientEdge(*edge) for edge in edges],
         [GradientEdge(leaf, 0) for leaf in leaves],
         [
-            grad.reshape(shape_at(edge)).to(edge[0]._input_metadata[edge[1]].dtype)
+            grad.reshape(shape_at(edge)).to(_torch.outputs_of(edge[0])[edge[1]].dtype)
             for edge, grad in zip(edges, grads, strict=True)
         ],
         retain_graph=True,

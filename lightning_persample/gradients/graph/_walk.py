@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
+from lightning_persample import _torch
+
 Node = Any  # torch.autograd.graph.Node, whose saved values no type stub lists.
 Edge = tuple[Node, int]  # A node, and which output of its forward operation is meant.
 Graph = dict[Node, tuple[Edge, ...]]
@@ -70,7 +72,7 @@ def kind(node: Node) -> str:
 
 
 def shape_at(edge: Edge) -> tuple[int, ...]:
-    return tuple(edge[0]._input_metadata[edge[1]].shape)
+    return tuple(_torch.outputs_of(edge[0])[edge[1]].shape)
 
 
 def signed(value: int) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_persample import _torch
 from lightning_persample.data._micro_batches import Collate, collate
 from lightning_persample.data._samples import copied, leaves
 from lightning_persample.gradients.graph._parameter_uses import input_gradients
@@ -192,14 +193,14 @@ class Tracer(Watch):
                 and not kind(node).startswith("CheckpointFunction")
                 and not self._keeps_apart(node, edges, loss.device)
             ):
-                code = type(node)._forward_cls.backward.__code__
+                code = _torch.function_of(node).backward.__code__
                 findings.append(Finding(Kind.UNDECIDED, kind(node), f"{code.co_filename}:{code.co_firstlineno}"))
         return findings
 
     def _keeps_apart(self, node: Any, edges: Any, device: torch.device) -> bool:
         flow, reads, failures = self._flow, len(self.reads), len(self._flow.failures)
         grads: list[Tensor | None] = []
-        for output in range(len(node._input_metadata)):
+        for output in range(len(_torch.outputs_of(node))):
             words, like = self._edges.get((node, output), (np.zeros((), np.int64), None))
             grads.append(None if like is None else torch.ones_like(like, device=device))
             if (grad := grads[-1]) is not None:
