@@ -4,7 +4,9 @@ BIN := $(VENV)/bin
 
 # What runs a second time, on a GPU or on the stand-in for one.
 DEVICE_TESTS := tests/device tests/gradients/test_models.py tests/gradients/test_half_precision.py \
-	tests/gradients/test_replay.py
+	tests/gradients/test_replay.py tests/privacy/test_sensitivity.py tests/privacy/test_clipping.py \
+	tests/privacy/test_noise.py tests/plugin/test_private.py tests/plugin/test_ragged.py \
+	tests/gradients/test_engine.py::test_on_cuda
 
 .PHONY: demo lint check test test-device gpu-check check-package benchmark
 

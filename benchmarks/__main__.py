@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import memory, overheads, ragged, speed, targets
+from benchmarks import bands, memory, overheads, ragged, speed, targets
 from benchmarks.output import chart, markdown
 from benchmarks.workloads import BESIDE_OPACUS, WORKLOADS
 
-PARTS = ("targets", "speed", "poisson", "memory", "small-batches", "ragged", "scale", "long-run", "processes")
+PARTS = ("targets", "speed", "poisson", "memory", "small-batches", "ragged", "scale", "long-run", "processes", "bands")
 
 
 def main() -> None:
@@ -49,6 +49,7 @@ def main() -> None:
         "scale": ("Scale", lambda: overheads.scale(names[0], rounds, options) | overheads.draw()),
         "long-run": ("Added over 1,000 steps", lambda: overheads.long_run(names[0], options)),
         "processes": ("Processes", scaling),
+        "bands": ("Correlated noise", lambda: bands.over_one_band((given.workloads or ["cnn"])[0], rounds, options)),
     }
     given.out.mkdir(parents=True, exist_ok=True)
     text = f"# {hardware}, torch {torch.__version__}, {given.precision}\n"

@@ -67,7 +67,7 @@ def long_run(name: str, options: dict[str, Any]) -> Table:
     model, loader = workload(name, 40)
     checks, accounting = list[float](), list[float]()
     with (
-        mock.patch.object(Runner, "_check", _timed(Runner._check, checks)),
+        mock.patch.object(Runner, "check", _timed(Runner.check, checks)),
         mock.patch.object(_accountant, "epsilon", _timed(_accountant.epsilon, accounting)),
     ):
         rest = sum(fit(Task(model, WORKLOADS[name].objective), loader, _LONG_RUN, private(), **options)) - sum(

@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 
@@ -44,6 +45,11 @@ class PerSampleStrategy(DDPStrategy):
         self.micro_batch_size = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
         self._fit: MeanFit | None = None
         self._attached: ExitStack | None = None
+
+    def __repr__(self) -> str:
+        # On a Mac's GPU, Lightning rejects an instance of this class before any hook runs, and shows only this text.
+        advice = ' (on a Mac\'s GPU, pass strategy="per_sample" in its place)' if MPSAccelerator.is_available() else ""
+        return f"{type(self).__name__}(micro_batch_size={self.micro_batch_size}){advice}"
 
     @property
     def accelerator(self) -> Any:

@@ -47,11 +47,12 @@ def recurrent(layer):
     [(deep, "bf16-mixed"), (lambda: recurrent(nn.LSTM), "32-true"), (lambda: recurrent(nn.GRU), "32-true")],
     ids=["deep", "lstm", "gru"],
 )
-def test_launches(build, precision):
+def test_launches_and_waits(build, precision):
     task, loader = build()
-    ordinary, _ = counts(task, loader, precision=precision)
-    ours, _ = counts(task, loader, private(), precision=precision)
-    assert ours <= 1.3 * ordinary
+    launches, waits = counts(task, loader, precision=precision)
+    our_launches, our_waits = counts(task, loader, private(), precision=precision)
+    assert our_launches <= 1.3 * launches
+    assert our_waits <= waits + 1
 
 
 class Float32Products(TorchDispatchMode):

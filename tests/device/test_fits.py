@@ -27,3 +27,20 @@ def test_observed_gradients_outlast_the_move_to_the_cpu():
     each, total = observer.latest.materialize(), observer.latest.weighted_sum(torch.ones(16))
     torch.testing.assert_close(each["net.weight"].sum(0), total["net.weight"])
     torch.testing.assert_close(observer.latest.gram().diagonal().sqrt(), observer.latest.norms())
+
+
+@torch.library.custom_op("tests::half_only", mutates_args=())
+def half_only(x: torch.Tensor) -> torch.Tensor:
+    if x.dtype != torch.bfloat16:
+        raise RuntimeError("This kernel takes only half precision, as flash-attn's do.")
+    return 2 * x
+
+
+half_only.register_autograd(lambda ctx, grad: 2 * grad)
+
+
+def test_a_kernel_that_takes_only_half_precision_goes_to_the_loop():
+    task = Task(nn.Linear(5, 3), lambda net, batch: F.cross_entropy(half_only(net(batch[0])), batch[1]))
+    with pytest.warns(UserWarning, match="slower loop"):
+        fit(task, table(5, count=4), dp := private(), precision="bf16-mixed", max_steps=1)
+    assert dp.report().method == "loop"

@@ -159,8 +159,8 @@ def test_logs_metrics_and_outputs_cover_each_sample_once(method):
     expected = {"count": torch.tensor(11.0), "most": x.max()}
     expected |= {f"mean_{level}": x[:, 0].mean() for level in ("step", "epoch")}
     expected |= {f"accuracy_{level}": accuracy for level in ("step", "epoch")}
-    torch.testing.assert_close({name: fit.callback_metrics[name] for name in expected}, expected)
-    torch.testing.assert_close(model.outputs, {"labels": y, "loss": loss})
+    torch.testing.assert_close({name: fit.callback_metrics[name] for name in expected}, expected, check_device=False)
+    torch.testing.assert_close(model.outputs, {"labels": y, "loss": loss}, check_device=False)
 
 
 def test_empty_draws_give_hooks_a_placeholder_and_log_nothing():

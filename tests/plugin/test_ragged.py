@@ -14,6 +14,7 @@ from torch.utils import data as D
 from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_persample import PerSampleStrategy
+from lightning_persample.gradients._objective import is_dry_run
 from tests.plugin.parts import Counter, Net, bags, by_hand, loader, noiseless, pad, rows, trainer, weights
 
 Pair = namedtuple("Pair", "x y")
@@ -248,7 +249,8 @@ def test_what_the_strategy_does_not_take():
 def test_cuda_with_pinned_batches_from_workers(privacy):
     class Pinned(Net):
         def on_before_batch_transfer(self, batch, dataloader_idx):
-            pinned.append(batch[0].is_pinned())
+            if not is_dry_run():  # A check collates its own few samples.
+                pinned.append(batch[0].is_pinned())
             return batch
 
     model, data, pinned = Pinned(), bags(), []

@@ -37,7 +37,7 @@ class Module(L.LightningModule):
 
 
 def flat(tensors):
-    return torch.cat([tensor.detach().double().flatten() for tensor in tensors])
+    return torch.cat([tensor.detach().cpu().double().flatten() for tensor in tensors])
 
 
 def private(**settings):
