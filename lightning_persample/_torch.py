@@ -5,13 +5,14 @@ under `torch.ops`. The tests of the rules pin those.
 """
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import zip_longest
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.utils import _apply_to_tensors
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
@@ -225,3 +226,69 @@ def end_workers(loader: Any) -> None:
     if loader._iterator is not None:
         loader._iterator._shutdown_workers()
         loader._iterator = None
+
+
+# Sharding
+
+
+def hollow_tensor(kind: Any, like: Tensor, device: torch.device) -> Any:
+    """An instance of a subclass of `Tensor` that is laid out as `like` is, and has no memory."""
+    return Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+        kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+class FsdpGroup(NamedTuple):
+    """Sharded parameters that FSDP2 gathers together, in `dtype` if that is set."""
+
+    parameters: tuple[nn.Parameter, ...]
+    dtype: torch.dtype | None
+    offloaded: bool
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    """Whether `fully_shard` was called on this very module. It imports nothing."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def fsdp_groups(module: Any) -> list[FsdpGroup]:
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]  # Older versions have only one.
+    return [
+        FsdpGroup(
+            tuple(each.sharded_param for each in group.fsdp_params),
+            state._mp_policy.param_dtype,
+            any(each.offload_to_cpu for each in group.fsdp_params),
+        )
+        for group in groups
+        if group is not None
+    ]
+
+
+@contextmanager
+def fsdp_only_casting(module: Any) -> Iterator[None]:
+    """In this block, FSDP2's hooks on a module do nothing but cast its inputs and outputs."""
+    state = module._get_fsdp_state()
+    policy = state._mp_policy
+
+    def cast(values: Any, dtype: torch.dtype | None) -> Any:
+        if dtype is None:
+            return values
+        return _apply_to_tensors(lambda each: each.to(dtype) if each.is_floating_point() else each, values)
+
+    def before(_: nn.Module, args: Any, kwargs: Any) -> Any:
+        return cast((args, kwargs), policy.param_dtype if policy.cast_forward_inputs else None)
+
+    def after(_: nn.Module, args: Any, output: Any) -> Any:
+        return cast(output, policy.output_dtype)
+
+    handles = state._pre_forward_hook_handle, state._post_forward_hook_handle
+    ours = {each.id for handle in handles for each in getattr(handle, "handles", [handle])}
+    with ExitStack() as stack:
+        # These two serve the methods of `register_fsdp_forward_method`.
+        stack.enter_context(patch_attributes(state, _pre_forward=before, _post_forward=after))
+        for hooks, hook in (module._forward_pre_hooks, before), (module._forward_hooks, after):
+            for key in ours & hooks.keys():
+                stack.callback(hooks.__setitem__, key, hooks[key])
+                hooks[key] = hook
+        yield

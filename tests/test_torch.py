@@ -135,3 +135,35 @@ def test_end_workers():
     _torch.end_workers(loader)
     assert batches is not None and not worker.is_alive() and len(list(loader)) == 2
     _torch.end_workers(loader)
+
+
+def test_a_hollow_tensor():
+    class Hollow(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return torch.ones(())
+
+    hollow = _torch.hollow_tensor(Hollow, torch.empty(3, 4, device="meta")[1:].T, torch.device("cpu"))
+    assert (hollow.shape, hollow.stride(), hollow.storage_offset(), hollow.is_cpu) == ((4, 2), (1, 4), 4, True)
+    assert hollow.sum() == 1
+
+
+def test_the_groups_and_hooks_of_fsdp(tmp_path):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model = nn.Sequential(nn.Linear(2, 2))
+        mesh = torch.distributed.init_device_mesh("cpu", (1,))
+        layer = fully_shard(model[0], mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, None, torch.float64))
+        assert _torch.is_fully_sharded(layer) and not _torch.is_fully_sharded(model)
+        (group,) = _torch.fsdp_groups(layer)
+        assert set(group.parameters) == set(layer.parameters()) and group[1:] == (torch.bfloat16, False)
+        seen = []
+        layer.forward = lambda x: seen.append((x.dtype, type(layer.weight))) or x
+        with _torch.fsdp_only_casting(layer):
+            assert layer(torch.ones(2, device="cpu")).dtype == torch.float64
+        layer(torch.ones(2, device="cpu"))
+        assert seen == [(torch.bfloat16, type(group.parameters[0])), (torch.bfloat16, nn.Parameter)]
+    finally:
+        torch.distributed.destroy_process_group()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import filterfalse
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_persample._patch import patch_attributes
+from lightning_persample.model._sharding import is_distributed
 
 T = TypeVar("T")
 
@@ -103,7 +105,7 @@ class Ranks:
     @torch.no_grad()
     def copy_from_rank_zero(self, tensors: Iterable[Tensor]) -> None:
         if self.world_size > 1:
-            for tensor in tensors:
+            for tensor in filterfalse(is_distributed, tensors):
                 dense = tensor.detach().contiguous()
                 dist.broadcast(dense, 0)
                 tensor.copy_(dense)
@@ -114,8 +116,8 @@ class Ranks:
 
     def stay_equal(self, model: nn.Module) -> None:
         """Return to rank zero's weights if they have been set at random, differently on each rank."""
-        if self.world_size > 1:
-            checksums = self.stack(torch.stack([p.detach().sum().float() for p in model.parameters()]))
+        if self.world_size > 1 and (whole := list(filterfalse(is_distributed, model.parameters()))):
+            checksums = self.stack(torch.stack([p.detach().sum().float() for p in whole]))
             if (checksums != checksums[0]).any():
                 self.start_equal(model)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
+from lightning_persample.model._sharding import is_distributed
 
 _ALIGNMENT = 64  # elements; matrix kernels are fastest on aligned outputs
 
@@ -18,7 +19,7 @@ _ALIGNMENT = 64  # elements; matrix kernels are fastest on aligned outputs
 class FlatSum:
     """A sum that every rank holds whole, in one flat tensor for each device and dtype, so most models reduce once.
 
-    A sum that is laid out in another way, such as in shards, needs the same members. It starts at zero.
+    It starts at zero. `ShardedSum` is the other kind.
 
     Attributes:
         totals: A view in each parameter's shape, float32 or wider.
@@ -32,8 +33,7 @@ class FlatSum:
         self.parameters, self._ranks = parameters, ranks
         self._identity = _identity(parameters)
         self._handed_out: list[weakref.ref[Tensor]] = []
-        described = repr([(name, p.shape, p.dtype) for name, p in parameters.items()])
-        self.layout = f"{len(parameters)} tensors ({hashlib.sha256(described.encode()).hexdigest()[:16]})"
+        self.layout = layout_of(parameters)
         self.noise_share = 1 / math.sqrt(ranks.world_size)
         groups: dict[tuple[torch.device, torch.dtype], dict[str, nn.Parameter]] = defaultdict(dict)
         for name, parameter in parameters.items():
@@ -78,6 +78,11 @@ class FlatSum:
         return gradients
 
 
+def layout_of(parameters: Mapping[str, nn.Parameter]) -> str:
+    described = repr([(name, p.shape, p.dtype) for name, p in parameters.items()])
+    return f"{len(parameters)} tensors ({hashlib.sha256(described.encode()).hexdigest()[:16]})"
+
+
 def _identity(parameters: Mapping[str, nn.Parameter]) -> list[tuple]:
     return [(name, id(p), p.shape, p.dtype, p.device) for name, p in parameters.items()]
 
@@ -87,7 +92,8 @@ def average_gradients(model: nn.Module, ranks: Ranks) -> None:
     """Replace each `.grad` by its mean over the ranks, as `DistributedDataParallel` does after a backward pass."""
     if ranks.world_size == 1:
         return
-    parameters = dict(model.named_parameters())
+    # FSDP averages its own.
+    parameters = {name: p for name, p in model.named_parameters() if not is_distributed(p)}
     used = ranks.run(lambda: [name for name, parameter in parameters.items() if parameter.grad is not None])
     if names := dict.fromkeys(name for rank in used for name in rank):
         total = FlatSum({name: parameters[name] for name in names}, ranks, extra=0)

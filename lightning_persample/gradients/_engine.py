@@ -10,6 +10,7 @@ from lightning_persample.data._micro_batches import MicroBatch, group
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients._result import SampleGradients
 from lightning_persample.gradients._runner import Runner
+from lightning_persample.model._sharding import refuse_sharded
 
 
 class PerSampleEngine:
@@ -37,6 +38,7 @@ class PerSampleEngine:
             raise TypeError(f"model must be an nn.Module, found {type(model).__name__}.")
         if not callable(loss_fn):
             raise TypeError(f"loss_fn must be a function of a collated batch, found {type(loss_fn).__name__}.")
+        refuse_sharded(model, "PerSampleEngine")
         objective = Objective(model, collate_fn or default_collate, lambda batch, count: loss_fn(batch))
         self._runner = Runner(objective, method=method)
 
@@ -49,6 +51,7 @@ class PerSampleEngine:
         samples = list(samples)
         if not samples:
             raise ValueError("There are no samples. Pass a list of at least one uncollated sample.")
+        refuse_sharded(self._runner.objective.model, "PerSampleEngine")
         groups = group(samples, self._runner.objective.collate_fn, None)
         return self._runner.gradients(MicroBatch(positions, [samples[i] for i in positions]) for positions in groups)
 

@@ -1,21 +1,28 @@
 """The loop method: a sample's gradient by its definition."""
 
 import warnings
-from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_persample.data._micro_batches import NOT_COLLATED, collate, is_our_own
 from lightning_persample.data._samples import copied
+from lightning_persample.gradients._errors import MethodError
 from lightning_persample.gradients._objective import Objective, dry_run
+from lightning_persample.gradients.forms._micro_batch import LoopGradient
+from lightning_persample.gradients.forms._precision import squared_norms
 from lightning_persample.gradients.graph._classify import MEAN_LOSSES
 from lightning_persample.gradients.graph._forward import uncompiled
-from lightning_persample.gradients.graph._walk import kind, leaf_of, walk
+from lightning_persample.gradients.graph._walk import Graph, kind, leaf_of, walk
 from lightning_persample.model._index import ModelIndex
 from lightning_persample.model._snapshot import untouched
+from lightning_persample.model._stand_in import StandIn
+
+T = TypeVar("T")
 
 _ROUNDING = 1e-4
 
@@ -27,20 +34,116 @@ def gradient_of(loss: Tensor | None, parameters: dict[str, torch.nn.Parameter]) 
     found: list[Tensor | None]
     graph, seed = walk(loss), torch.ones_like(loss)
     with ExitStack() as stack:
-        for node in graph if loss.is_cpu else ():
-            if "Norm" in type(node).__name__:
-                stack.enter_context(node.register_prehook(_with_plain_strides))
+        stack.enter_context(_with_sound_norm_kernels(loss, graph))
         if not any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in graph):
             found = list(torch.autograd.grad(loss, list(parameters.values()), seed, allow_unused=True))
         else:
             # A custom Function may run a backward pass of its own, as reentrant checkpointing does, and the
             # parameters inside it are then reached only through `.grad`.
-            for leaf in {*parameters.values(), *(leaf for leaf in map(leaf_of, graph) if leaf is not None)}:
-                stack.callback(setattr, leaf, "grad", leaf.grad)
-                leaf.grad = None
+            stack.enter_context(_grads_put_aside(parameters, graph))
             loss.backward(seed)
             found = [parameter.grad for parameter in parameters.values()]
     return {name: grad.to_dense() for name, grad in zip(parameters, found, strict=True) if grad is not None}
+
+
+def map_gradient(
+    loss: Tensor | None, parameters: dict[str, torch.nn.Parameter], function: Callable[[str, Tensor], T]
+) -> dict[str, T]:
+    """`function(name, gradient)` for each parameter that the loss uses. A sharded model's are never held together."""
+    if loss is not None and streams(parameters):
+        return _map_streamed(loss, parameters, function)
+    gradients = gradient_of(loss, parameters)
+    return {name: function(name, gradients.pop(name)) for name in list(gradients)}
+
+
+def sample_gradient(position: int, loss: Tensor | None, parameters: dict[str, torch.nn.Parameter]) -> LoopGradient:
+    """The gradient of one sample's loss."""
+    if loss is not None and streams(parameters):
+        return StreamedGradient(position, parameters, loss)
+    return LoopGradient(position, parameters, gradient_of(loss, parameters))
+
+
+class StreamedGradient(LoopGradient):
+    """One sample's gradient on a sharded model. A first backward pass takes its norms, and `again` makes a second."""
+
+    def __init__(self, position: int, parameters: dict[str, torch.nn.Parameter], loss: Tensor) -> None:
+        super().__init__(position, parameters, {})
+        self._parameters, self._loss = parameters, loss
+        self._squared = _map_streamed(loss, parameters, lambda _, gradient: squared_norms(gradient[None])[0], keep=True)
+        zero = self.squared_norms[0, 0]
+        self.squared_norms = torch.stack([self._squared.get(name, zero).to(zero) for name in self.names])[None]
+
+    def again(self, weights: Tensor, put: Callable[[str, Callable[[Tensor], object]], None]) -> None:
+        """Call `put(name, add_to)` for each parameter, where `add_to(total)` adds its weighted gradient.
+
+        A backward pass need not repeat itself, so each gradient is held to the norm that was measured.
+        """
+        if not weights.any():
+            return
+        factors = dict(zip(self.names, weights[0].expand(len(self.names)), strict=True))
+
+        def visit(name: str, gradient: Tensor) -> None:
+            if name in self._squared:
+                gradient = gradient.nan_to_num(0, 0, 0)
+                measured, now = self._squared[name], squared_norms(gradient[None])[0]
+                factor = factors[name] * torch.where(now > measured, (measured / now).sqrt(), 1)
+                put(name, lambda total: total.addcmul_(gradient, factor.to(total)))
+
+        with uncompiled():
+            _map_streamed(self._loss, self._parameters, visit)
+
+    def add_to(self, totals: Mapping[str, Tensor], weights: Tensor) -> None:
+        raise TypeError("A streamed gradient can be added only to a sharded sum.")
+
+
+def streams(parameters: dict[str, torch.nn.Parameter]) -> bool:
+    """Whether some of these are sharded, so that their gradients must not be held together."""
+    return any(isinstance(parameter, StandIn) for parameter in parameters.values())
+
+
+def _map_streamed(
+    loss: Tensor, parameters: dict[str, torch.nn.Parameter], function: Callable[[str, Tensor], T], *, keep: bool = False
+) -> dict[str, T]:
+    """Each gradient is dropped as soon as `function` has seen it. With `keep`, the graph can be used again."""
+    results: dict[str, T] = {}
+
+    def take(name: str, parameter: Any) -> None:
+        gradient, parameter.grad = parameter.grad, None
+        if gradient is None:
+            return
+        if name in results:
+            raise MethodError(
+                f"The gradient of the sharded parameter '{name}' comes in parts, as when reentrant activation "
+                "checkpointing covers one of several uses, so it cannot be clipped. Pass use_reentrant=False."
+            )
+        results[name] = function(name, gradient.to_dense())
+
+    graph = walk(loss)
+    with ExitStack() as stack:
+        stack.enter_context(_with_sound_norm_kernels(loss, graph))
+        stack.enter_context(_grads_put_aside(parameters, graph))
+        for name, parameter in parameters.items():
+            stack.enter_context(parameter.register_post_accumulate_grad_hook(partial(take, name)))
+        loss.backward(torch.ones_like(loss), retain_graph=keep)
+    return results
+
+
+@contextmanager
+def _grads_put_aside(parameters: dict[str, torch.nn.Parameter], graph: Graph) -> Iterator[None]:
+    with ExitStack() as stack:
+        for leaf in {*parameters.values(), *(leaf for leaf in map(leaf_of, graph) if leaf is not None)}:
+            stack.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad = None
+        yield
+
+
+@contextmanager
+def _with_sound_norm_kernels(loss: Tensor, graph: Graph) -> Iterator[None]:
+    with ExitStack() as stack:
+        for node in graph if loss.is_cpu else ():
+            if "Norm" in type(node).__name__:
+                stack.enter_context(node.register_prehook(_with_plain_strides))
+        yield
 
 
 def _with_plain_strides(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
@@ -103,8 +206,8 @@ def _runs_on_two(objective: Objective, sample: Any) -> bool:
 def _dry_gradient_norm(objective: Objective, samples: Sequence[Any], *, differentiate: bool = True) -> float:
     with dry_run(), untouched(objective.model), torch.enable_grad(), uncompiled():
         loss = objective.evaluate(collate(objective.collate_fn, list(map(copied, samples))), len(samples))
-        gradients = gradient_of(loss if differentiate else None, objective.trainable())
-        return float(sum(gradient.float().norm().cpu() for gradient in gradients.values()))
+        norms = map_gradient(loss if differentiate else None, objective.trainable(), lambda _, g: g.float().norm())
+        return float(sum(norm.cpu() for norm in norms.values()))
 
 
 def learns_only_from_batches(objective: Objective, samples: Sequence[Any]) -> bool:

@@ -1,5 +1,6 @@
 """Choosing between the graph method and the loop for each micro-batch."""
 
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,9 +16,10 @@ from lightning_persample.gradients._explain import explanation
 from lightning_persample.gradients._graph import CheckedGraph, Outdated
 from lightning_persample.gradients._group_graph import GroupGraph
 from lightning_persample.gradients._loop import (
-    gradient_of,
     learns_only_from_batches,
     loss_alone,
+    sample_gradient,
+    streams,
     warn_of_class_weights,
 )
 from lightning_persample.gradients._memory import require_room
@@ -166,7 +168,7 @@ class Runner:
         bad, rows = list[int](), rows_by_group(micro)
         for suspect in suspects if may_redo else ():
             for gradient in self._by_loop(micro.select(rows[suspect]), again=True):
-                if not gradient.forms or not bool(gradient.squared_norms.sum().isfinite()):
+                if not 0 < float(gradient.squared_norms.sum()) < math.inf:
                     bad += rows[suspect]
                     yield gradient
                 del gradient
@@ -197,7 +199,7 @@ class Runner:
             with self._calling(again), uncompiled():
                 loss = self._loss_of(one)
                 parameters = parameters or self.objective.trainable()
-                found = [LoopGradient(one.positions[0], parameters, gradient_of(loss, parameters))]
+                found = [sample_gradient(one.positions[0], loss, parameters)]
                 del loss
             yield found.pop()
             self._passes.finish()
@@ -209,6 +211,15 @@ class Runner:
         return None if loss is None else loss / self._fallback.copies
 
     def _mean_of_rows(self, group: RowByRow, again: bool) -> LoopGradient:
+        if streams(parameters := self.objective.trainable()):  # No mean can be kept, so the rows' graphs are.
+            losses = []
+            for one in group.pieces:
+                with self._calling(again), uncompiled():
+                    losses.append(self._passes.alone(self.objective, one.samples, one.batch))
+                self._passes.finish()
+            terms = [loss / len(group.pieces) for loss in losses if loss is not None]
+            with uncompiled():
+                return sample_gradient(group.positions[0], torch.stack(terms).sum() if terms else None, parameters)
         mean: dict[str, torch.Tensor] = {}
         for piece in group.pieces:
             for row in self._by_loop(piece, again):

@@ -9,6 +9,8 @@ from torch.nn.parameter import is_lazy
 
 from lightning_persample import _torch
 from lightning_persample.model._index import ModelIndex
+from lightning_persample.model._sharding import local
+from lightning_persample.model._stand_in import StandIn
 
 Place = tuple[nn.Module, str]
 Changes = dict[Place, Tensor | None]
@@ -30,10 +32,16 @@ class HeldTensor:
         self.memory = tensor.detach()
         self.plain = _is_plain(self.memory)
         self.shared = share and self.plain and _can_share(tensor)
-        self.copy = _torch.copy_on_write(self.memory) if self.shared else self.memory.clone()
+        self.read_only = isinstance(tensor, StandIn)
+        if self.shared:
+            self.copy = _torch.copy_on_write(self.memory)
+        else:
+            self.copy = self.memory if self.read_only else self.memory.clone()
 
     def untouched(self, now: Tensor | None) -> bool:
         """True if nothing can have been written. It never waits for the device."""
+        if self.read_only:
+            return now is self.tensor
         return self.shared and now is self.tensor and _torch.shares_until_written(now) and now.is_set_to(self.memory)
 
     def moved(self) -> bool:
@@ -41,7 +49,7 @@ class HeldTensor:
 
     def put_back(self) -> None:
         # Through `.data`, so that a live graph which saved this tensor stays valid.
-        if not same(self.memory, self.copy):
+        if not (self.read_only or same(self.memory, self.copy)):
             with torch.inference_mode(self.memory.is_inference()):
                 (self.memory.data if self.plain else self.memory).copy_(self.copy)
         if self.moved():
@@ -109,6 +117,7 @@ def _all_same(pairs: Sequence[tuple[Tensor | None, Tensor | None]]) -> list[bool
 def _compared(left: Tensor | None, right: Tensor | None) -> Tensor | bool:
     if left is None or right is None:
         return left is right
+    left, right = local(left), local(right)
     if (left.shape, left.dtype, left.device, left.layout) != (right.shape, right.dtype, right.device, right.layout):
         return False
     if left.layout != torch.strided:

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_persample._torch import version_of
+from lightning_persample.model._stand_in import original
 from lightning_persample.privacy._errors import refuse, some
 
 _CHANGED = (
@@ -26,7 +27,7 @@ def find_optimizers(model: nn.Module) -> list[Any]:
 
     A plain loop never hands them over. The search takes some hundredths of a second, so keep its result.
     """
-    own = set(model.parameters())
+    own = set(map(original, model.parameters()))
     kinds = {*_family(Optimizer), *_family(LRScheduler)}
     found = [each for each in gc.get_objects() if type(each) in kinds]
     optimizers = [each for each in found if isinstance(each, Optimizer) and not own.isdisjoint(_parameters(each))]

@@ -16,6 +16,7 @@ from lightning_persample._patch import patch_attributes
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.gradients._result import SampleGradients
 from lightning_persample.gradients._runner import check_method
+from lightning_persample.model._sharding import refuse_sharded
 from lightning_persample.plugin import _lightning, _patches
 from lightning_persample.plugin._private import DifferentialPrivacy
 from lightning_persample.plugin._spawn import Returning, return_to_parent
@@ -83,6 +84,9 @@ class PerSampleGradients(Returning):
         tap = SampleTap(trainer)
         self._fit = tap, ExtraPass(trainer, tap, self.method)
         return_to_parent(trainer, self, lambda: (self.state_dict(), self.explain()))
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        refuse_sharded(trainer.strategy.model or pl_module, "PerSampleGradients")  # `configure_model` has run by now.
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._batch.close()  # a batch that a hook skipped had no end
