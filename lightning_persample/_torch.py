@@ -233,7 +233,7 @@ def end_workers(loader: Any) -> None:
 
 def hollow_tensor(kind: Any, like: Tensor, device: torch.device) -> Any:
     """An instance of a subclass of `Tensor` that is laid out as `like` is, and has no memory."""
-    return Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+    return Tensor._make_wrapper_subclass(
         kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
 

@@ -18,7 +18,7 @@ CHECKPOINTS = "checkpoints"
 
 def keeps_the_records() -> bool:
     """Whether this is the first rank. Several ranks run the command under torchrun or srun, or on several nodes."""
-    return rank_zero_only.rank == 0 and os.environ.get("NODE_RANK", "0") == "0"
+    return vars(rank_zero_only)["rank"] == 0 and os.environ.get("NODE_RANK", "0") == "0"
 
 
 def check_path(key: str, path: Path) -> None:

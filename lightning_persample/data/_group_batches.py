@@ -27,7 +27,7 @@ def whole_groups(
     if singly:
         return [[position] for position in range(len(rows))]
     only_stacks = needs_equal_shapes(collate_fn, rows)
-    kinds = list(map(shapes, rows)) if only_stacks else [None] * len(rows)
+    kinds: list[Hashable] = list(map(shapes, rows)) if only_stacks else [None] * len(rows)
     batches: list[list[int]] = []
     alike: dict[Hashable, list[range]] = {}
     for count, end in zip(sizes, itertools.accumulate(sizes), strict=True):

@@ -47,33 +47,33 @@ class GroupBy:
     """The argument `group_by`. Ids are replaced by numbers at once, so nothing that is saved or shown can hold one."""
 
     def __init__(self, ids: Any) -> None:
-        self._id_of: Callable[[Any], Any] | None = ids if callable(ids) else None
-        self._numbers = None if callable(ids) else _numbered(_column(ids), "group_by has")
+        self._ids: Callable[[Any], Any] | np.ndarray = ids if callable(ids) else _numbered(_column(ids), "group_by has")
 
     def groups(self, loader: DataLoader, indices: Sequence[int]) -> Groups:
         """The groups of the loader's items at these indices. A `ValueError` says why they cannot be told."""
         dataset: Any = loader.dataset
         rows = np.arange(len(indices)) if isinstance(indices, range) else np.asarray(indices)
-        if self._numbers is None:
-            numbers = _numbered(self._read_ids(loader, indices), "The function in group_by gives")
+        if callable(self._ids):
+            numbers = _numbered(_read_ids(self._ids, loader, indices), "The function in group_by gives")
         else:
-            _check_alignment(len(self._numbers), dataset)
-            numbers = self._numbers[rows]
+            _check_alignment(len(self._ids), dataset)
+            numbers = self._ids[rows]
         sizes = np.bincount(numbers)
         return Groups(rows[np.argsort(numbers, kind="stable")], np.concatenate([[0], sizes[sizes > 0].cumsum()]))
 
-    def _read_ids(self, loader: DataLoader, indices: Sequence[int]) -> list[Any]:
-        """One pass over the dataset, with the loader's workers."""
-        options = {name: getattr(loader, name) for name in ("num_workers", "worker_init_fn", "multiprocessing_context")}
-        batches = DataLoader(
-            loader.dataset,
-            _ITEMS_AT_A_TIME,
-            sampler=indices if isinstance(indices, range) else np.asarray(indices).tolist(),
-            collate_fn=partial(_ids_of, self._id_of),
-            generator=torch.Generator(),
-            **options,
-        )
-        return [each for batch in batches for each in batch]
+
+def _read_ids(id_of: Callable[[Any], Any], loader: DataLoader, indices: Sequence[int]) -> list[Any]:
+    """One pass over the dataset, with the loader's workers."""
+    options = {name: getattr(loader, name) for name in ("num_workers", "worker_init_fn", "multiprocessing_context")}
+    batches = DataLoader(
+        loader.dataset,
+        _ITEMS_AT_A_TIME,
+        sampler=indices if isinstance(indices, range) else np.asarray(indices).tolist(),
+        collate_fn=partial(_ids_of, id_of),
+        generator=torch.Generator(),
+        **options,
+    )
+    return [each for batch in batches for each in batch]
 
 
 def _ids_of(id_of: Callable[[Any], Any], items: list[Any]) -> list[Any]:

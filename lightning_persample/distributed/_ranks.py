@@ -19,7 +19,10 @@ from lightning_persample.model._sharding import is_distributed
 T = TypeVar("T")
 
 _MOST_REMEMBERED = 256
-_COLLECTIVES = ("all_gather", "all_gather_object", "all_reduce", "barrier", "broadcast", "broadcast_object_list")
+_COLLECTIVES = (
+    *("all_gather", "all_gather_object", "all_reduce", "barrier", "broadcast", "broadcast_object_list"),
+    *("all_gather_into_tensor", "all_gather_single"),  # FSDP's, for a model other than the one that is trained.
+)
 
 
 @dataclass(frozen=True)

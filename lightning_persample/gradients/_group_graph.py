@@ -71,15 +71,22 @@ class GroupGraph(CheckedGraph):
         _, found = self._backward(graph, micro, summed=summed, checked=(), shares=False)
         if not found.measure(self._by_parameter):
             return True
-        expected, share = box.gradient(rows[:2]), 0.5 if forward.loss.ndim else 1.0
-        errors = {
-            name: expected.get(name, p * 0).detach().contiguous() * share for name, p in forward.parameters.items()
-        }
-        size, allowed = _norm(errors), _TOLERANCE * sum(_norm(box.gradient([row])) for row in rows[:2])
-        weights = torch.zeros_like(found.squared_norms[:, 0])
-        found.add_to(errors, weights.index_fill_(0, weights.new_zeros(1, dtype=torch.long), -1))
-        return max(_norm(errors), abs(float(found.squared_norms[0].sum().sqrt()) - size)) <= allowed
+        share, weights = 0.5 if forward.loss.ndim else 1.0, torch.zeros_like(found.squared_norms[:, 0])
+        weights.index_fill_(0, weights.new_zeros(1, dtype=torch.long), -1)
+
+        def compare(name: str, gradient: torch.Tensor) -> torch.Tensor:
+            residual = gradient.contiguous() * share
+            size = residual.square().sum()
+            found.one_by_one([name], weights, lambda _, add: add(residual))
+            return torch.stack([size, residual.square().sum()]).to(weights)
+
+        squares = box.map_gradient(rows[:2], compare)
+        unused = (name for name in found.forms if name not in squares)
+        squares |= {name: compare(name, torch.zeros_like(forward.parameters[name])) for name in unused}
+        size, error = sum(squares.values(), weights.new_zeros(2)).sqrt().tolist()
+        allowed = _TOLERANCE * sum(_norm(box, row) for row in rows[:2])
+        return max(error, abs(float(found.squared_norms[0].sum().sqrt()) - size)) <= allowed
 
 
-def _norm(gradients: dict[str, torch.Tensor]) -> float:
-    return sum(float(gradient.square().sum()) for gradient in gradients.values()) ** 0.5
+def _norm(box: Sandbox, row: Any) -> float:
+    return sum(box.map_gradient([row], lambda _, gradient: float(gradient.square().sum())).values()) ** 0.5

@@ -1,7 +1,7 @@
 """The loop method: a sample's gradient by its definition."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from lightning_persample.data._micro_batches import NOT_COLLATED, collate, is_ou
 from lightning_persample.data._samples import copied
 from lightning_persample.gradients._errors import MethodError
 from lightning_persample.gradients._objective import Objective, dry_run
-from lightning_persample.gradients.forms._micro_batch import LoopGradient
+from lightning_persample.gradients.forms._micro_batch import LoopGradient, Put
 from lightning_persample.gradients.forms._precision import squared_norms
 from lightning_persample.gradients.graph._classify import MEAN_LOSSES
 from lightning_persample.gradients.graph._forward import uncompiled
@@ -64,7 +64,7 @@ def sample_gradient(position: int, loss: Tensor | None, parameters: dict[str, to
 
 
 class StreamedGradient(LoopGradient):
-    """One sample's gradient on a sharded model. A first backward pass takes its norms, and `again` makes a second."""
+    """One sample's gradient on a sharded model. One backward pass takes its norms, and a second one adds it."""
 
     def __init__(self, position: int, parameters: dict[str, torch.nn.Parameter], loss: Tensor) -> None:
         super().__init__(position, parameters, {})
@@ -73,11 +73,8 @@ class StreamedGradient(LoopGradient):
         zero = self.squared_norms[0, 0]
         self.squared_norms = torch.stack([self._squared.get(name, zero).to(zero) for name in self.names])[None]
 
-    def again(self, weights: Tensor, put: Callable[[str, Callable[[Tensor], object]], None]) -> None:
-        """Call `put(name, add_to)` for each parameter, where `add_to(total)` adds its weighted gradient.
-
-        A backward pass need not repeat itself, so each gradient is held to the norm that was measured.
-        """
+    def one_by_one(self, order: Iterable[str], weights: Tensor, put: Put) -> None:
+        """A backward pass need not repeat itself, so each gradient is held to the norm that was measured."""
         if not weights.any():
             return
         factors = dict(zip(self.names, weights[0].expand(len(self.names)), strict=True))
@@ -93,7 +90,7 @@ class StreamedGradient(LoopGradient):
             _map_streamed(self._loss, self._parameters, visit)
 
     def add_to(self, totals: Mapping[str, Tensor], weights: Tensor) -> None:
-        raise TypeError("A streamed gradient can be added only to a sharded sum.")
+        self.one_by_one((), weights, lambda name, add: add(totals[name]))
 
 
 def streams(parameters: dict[str, torch.nn.Parameter]) -> bool:

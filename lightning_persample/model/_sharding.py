@@ -50,8 +50,9 @@ def sharding_problems(model: nn.Module, world_size: int) -> list[str]:
     causes = [f"{name} reduces gradients by itself, before they can be clipped." for name in _other_wrappers(model)]
     groups = [group for module in fsdp_modules(model) for group in _torch.fsdp_groups(module)]
     managed = {parameter for group in groups for parameter in group.parameters}
-    names = {parameter: f"'{name}'" for name, parameter in model.named_parameters()}
+    names: dict[Tensor, str] = {parameter: f"'{name}'" for name, parameter in model.named_parameters()}
     faults: dict[str, Tensor] = {}
+    parameter: Tensor
     for group in groups:
         for parameter in group.parameters:
             fault = "is under CPU offload (CPUOffloadPolicy)" if group.offloaded else _fault(parameter, world_size)

@@ -9,6 +9,11 @@ from torch import Tensor, nn
 
 from lightning_persample import _torch
 
+_WRITTEN = (
+    "or a cast of it is changed in place by the loss. Work on a clone() of it, or change it between steps, as in "
+    "on_train_batch_end"
+)
+
 
 @dataclass
 class Source:
@@ -17,21 +22,19 @@ class Source:
     Attributes:
         fetch: Returns the values, which must not be changed and may be dropped at once.
         refuse: Raises, given what was done to the weight that cannot be.
-        parameter: The parameter that is stood in for. A cast of it has none, and may be written to.
-        kept: The values of a cast that has been written to.
+        parameter: The parameter that is stood in for, unless this is a cast of it.
     """
 
     fetch: Callable[[], Tensor]
     refuse: Callable[[str], NoReturn]
     parameter: nn.Parameter | None = None
-    kept: Tensor | None = None
 
 
 class StandIn(Tensor):
     """Takes the place of a weight that is too large to keep whole.
 
     Its views and its casts are stand-ins too. So an autograd graph saves no copy of the weight, and any of its nodes
-    can run at any time: in a backward pass, in a recomputed block or by hand.
+    can run at any time: in a backward pass, in a recomputed block or by hand. None of them can be written to.
     """
 
     source: Source
@@ -55,7 +58,7 @@ class StandIn(Tensor):
         return self
 
     def tolist(self) -> Any:
-        return self.detach().clone().tolist()
+        return self.clone().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.clone().numpy(force=force)
@@ -73,7 +76,7 @@ class StandIn(Tensor):
                     return result
             for target in _torch.written_tensors(func, args, kwargs):
                 if isinstance(target, cls):
-                    target._keep_values()
+                    target.source.refuse(_WRITTEN)
             return func(*_fetched(args), **{name: _fetched(value) for name, value in kwargs.items()})
 
     def _without_values(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -82,11 +85,12 @@ class StandIn(Tensor):
         if func.is_view:
             if (result := func.decompose(self, *args, **kwargs)) is not NotImplemented:
                 return result
-            views = func(like, *args, **kwargs)
-            if not isinstance(views, Tensor):
-                return [StandIn(self.source, view, device) for view in views]
-            return StandIn(self.source, views, device) if views.dtype == like.dtype else NotImplemented
-        if name == "_to_copy" and self.source.kept is None and kwargs.get("device") in (None, device):
+            with torch.inference_mode(self.is_inference()):  # A view is of its base's kind, wherever it is taken.
+                views = func(like, *args, **kwargs)
+                if not isinstance(views, Tensor):
+                    return [StandIn(self.source, view, device) for view in views]
+                return StandIn(self.source, views, device) if views.dtype == like.dtype else NotImplemented
+        if name == "_to_copy" and kwargs.get("device") in (None, device):
             cast, plain = func(like, **kwargs | {"device": like.device}), StandIn(self.source, like, device)
             return StandIn(Source(lambda: func(plain._values(), **kwargs), self.source.refuse), cast, device)
         if name.startswith("new_") or name.endswith("_like"):
@@ -94,15 +98,8 @@ class StandIn(Tensor):
         return NotImplemented
 
     def _values(self) -> Tensor:
-        source, like = self.source, self._like
-        values = source.fetch() if source.kept is None else source.kept
+        values, like = self.source.fetch(), self._like
         return values.as_strided(like.shape, like.stride(), values.storage_offset() + like.storage_offset())
-
-    def _keep_values(self) -> None:
-        if self.source.parameter is not None:
-            self.source.refuse("is changed in place by the loss. Change it between steps, as in on_train_batch_end")
-        if self.source.kept is None:
-            self.source.kept = self.source.fetch()
 
 
 def _fetched(value: Any) -> Any:

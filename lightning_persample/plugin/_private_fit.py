@@ -103,6 +103,9 @@ class PrivateFit:
 
     def begin_training(self) -> None:
         self._monitors = _refusals.monitors(self.trainer)
+        if _refusals.shards(self.trainer):  # That strategy leaves whatever is not sharded as each rank made it.
+            self.training._settle()
+            self._ranks.start_equal(self._module)
         self._generators.put_aside()
         randomness = Randomness(self._state.settings.seed, self._ranks.rank)
         randomness.reseed_secretly("fit", self.training.steps, self._ranks.device)
@@ -172,6 +175,7 @@ class PrivateFit:
     def _state_held(self) -> Iterator[None]:
         """Undo what a transfer hook writes to the model outside the step's guard. The first check refuses it."""
         hooked = is_overridden("on_after_batch_transfer", self._module, twin_for(self._module, LightningModule))
+        self.training._placement.settle()  # FSDP frees gathered weights, which must not be held then.
         held = HeldState(self._module) if hooked else None
         try:
             yield
@@ -194,6 +198,7 @@ class PrivateFit:
         if not self._automatic:
             origin = f"{type(self._module).__name__} uses manual optimization, so what its training_step gets"
             return original(Draw(partial(self._backward, logical), origin), *args)
+        self.training._settle()
         loss_scale = FLOAT16_LOSS_SCALE if self.trainer.precision == "16-mixed" else 1.0
         objective = self._calls.objective(loader.collate_fn)
         gradients = self._add(logical, objective, loss_scale, partial(self._verify_batch, logical, batch))
@@ -202,6 +207,7 @@ class PrivateFit:
         return self._calls.output(partial(self._guard.write, gradients))
 
     def _backward(self, logical: LogicalBatch, loss_fn: LossFunction, parameters: Parameters) -> None:
+        self.training._settle()
         given = self._calls.objective(self.training._loader.collate_fn, loss_fn)
         with training_only(self._module, parameters), autocast_in_the_loss(given, self._ranks.device) as arguments:
             for parameter, gradient in self._add(logical, *arguments, verify=lambda: None).items():

@@ -6,9 +6,16 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, GradientAccumulationScheduler, LearningRateFinder
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    FSDPStrategy,
+    ModelParallelStrategy,
+    SingleDeviceStrategy,
+)
 
 from lightning_persample._twins import twins
+from lightning_persample.model._sharding import USE_FSDP2
 from lightning_persample.plugin._feed import takes_iterator
 from lightning_persample.privacy._safeguards import ModelParameters
 from lightning_persample.privacy.isolation._state_guard import state_problems
@@ -30,15 +37,27 @@ SKIPPED = (
 )
 
 
+def shards(trainer: Trainer) -> bool:
+    """Whether the strategy is the one under which ``configure_model`` applies FSDP2."""
+    return isinstance(trainer.strategy, twins(ModelParallelStrategy))
+
+
 def fatal_problems(trainer: Trainer) -> list[str]:
     """What must be refused in ``setup``, as it would do harm before the first batch."""
     problems = []
-    strategy = trainer.strategy
+    strategy: Any = trainer.strategy
     replicated = isinstance(strategy, twins(SingleDeviceStrategy, DDPStrategy)) and strategy.root_device.type != "xla"
-    if not replicated or isinstance(strategy, twins(DeepSpeedStrategy)):
+    if shards(trainer):
+        if (size := strategy.device_mesh["data_parallel"].size()) != trainer.world_size:
+            problems.append(
+                f"The data mesh of {type(strategy).__name__} spans only {size} of the {trainer.world_size} ranks. "
+                f"Tensor parallelism, which its default sizes ask for, is not supported. {USE_FSDP2}"
+            )
+    elif not replicated or isinstance(strategy, twins(DeepSpeedStrategy)):
+        name = type(strategy).__name__ + (" (FSDP1)" if isinstance(strategy, twins(FSDPStrategy)) else "")
         problems.append(
-            f"{type(strategy).__name__} shards the model or reduces gradients by itself, before they can be clipped. "
-            "Use strategy=PerSampleStrategy()."
+            f"{name} shards the model or reduces gradients by itself, before they can be clipped. Use "
+            f"strategy=PerSampleStrategy() if the model fits on one device. {USE_FSDP2}"
         )
     for other in _callbacks(trainer):
         if isinstance(other, twins(LearningRateFinder, BatchSizeFinder)):

@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_persample._twins import from_other_package, on_twin, twin_for, twins
+from lightning_persample.model._sharding import refuse_sharded
 from lightning_persample.plugin import _patches, _ranks
 from lightning_persample.plugin._evaluation import ragged_evaluation
 from lightning_persample.plugin._mean_fit import MeanFit
@@ -98,6 +99,8 @@ class PerSampleStrategy(DDPStrategy):
         self._attached.enter_context(ragged_evaluation(trainer, stage, self.micro_batch_size))
 
     def setup(self, trainer: Trainer) -> None:
+        if self._fit is not None:  # It has none under DifferentialPrivacy.
+            refuse_sharded(trainer.lightning_module, "PerSampleStrategy")
         if self._alone:
             twin_for(self, Strategy).setup(self, trainer)
         else:

@@ -8,14 +8,14 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lightning_persample.data._dataset_indices import read_indices
+from lightning_persample.distributed._placement import Placement, placement_of
 from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.distributed._sum import FlatSum
 from lightning_persample.gradients._objective import Objective
+from lightning_persample.model._sharding import sharding_problems
 from lightning_persample.privacy._disclosure import Disclosure
-from lightning_persample.privacy._draw import (
-    scaled,
-)
-from lightning_persample.privacy._errors import refuse
+from lightning_persample.privacy._draw import scaled
+from lightning_persample.privacy._errors import PrivacyError, refuse
 from lightning_persample.privacy._mechanism import Mechanism
 from lightning_persample.privacy._noise import IndependentNoise
 from lightning_persample.privacy._poisson_loader import Batching, PoissonLoader
@@ -42,7 +42,7 @@ class OpenStep:
 
 
 class Run(Accounted):
-    """Call `_set_up` once, `_load` and `_check` for each loader, and `_plan` before each step."""
+    """Call `_set_up` once, `_load` and `_check` for each loader, `_settle` first in each batch, then `_plan`."""
 
     _total: FlatSum | None
     _step: OpenStep | None
@@ -111,6 +111,13 @@ class Run(Accounted):
             self._planned, self._noise = (wanted, plan), _noise_for(plan, rotation.bands, budget)
         return self._planned[1]
 
+    def _settle(self) -> None:
+        """Find where the weights live, and have the modules hold the parameters that the optimizer does."""
+        if not self._checked:
+            refuse(sharding_problems(self._model, self._ranks.world_size))
+            self._safeguards.placement = placement_of(self._model, self._ranks, PrivacyError)
+        self._placement.settle()
+
     def _check(
         self, objective: Objective, loss_scale: float, problems: list[str], more_problems: Callable[[], list[str]]
     ) -> None:
@@ -126,14 +133,14 @@ class Run(Accounted):
             plan, ledger = self._state.budget.plan, self._state.budget.ledger
             return found, {"the ledger": ledger.state_dict(), "the last step": plan and plan.last_step}
 
-        refuse(self._ranks.agree(inspect))
+        refuse(self._ranks.agree(self._placement.serving(inspect)))
         self._state.history.begin(method=self._safeguards.gradients.method)
         self._disclosure.begin()
         self._checked = True
 
     def _together(self, work: Callable[[], T]) -> list[T]:
         """Run `work`, which calls `_add`, and go on only if it went well, and alike, on every rank."""
-        isolated = self._safeguards.gradients
+        isolated, work = self._safeguards.gradients, self._placement.serving(work)
         outcome = self._ranks.attempt(
             work, lambda: (isolated.isolation, sorted(isolated.compared), self._unsound), self._facts
         )
@@ -165,6 +172,10 @@ class Run(Accounted):
         """A step that the last epoch left unfinished is dropped unreleased."""
         self._step, self._new_epoch = None, False
         self._ranks.stay_equal(self._model)
+
+    @property
+    def _placement(self) -> Placement:
+        return self._safeguards.placement
 
     @property
     def _unsound(self) -> bool:

@@ -16,10 +16,12 @@ from lightning_persample.data._logical_batch import placeholder
 from lightning_persample.data._micro_batches import collate
 from lightning_persample.data._samples import copied
 from lightning_persample.distributed._item_summaries import comparable, first_that_differs, summarize
+from lightning_persample.distributed._placement import Placement
 from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.gradients._objective import Objective, dry_run
 from lightning_persample.model._held import HeldState
 from lightning_persample.model._index import ModelIndex
+from lightning_persample.model._sharding import is_distributed
 from lightning_persample.model._snapshot import untouched
 from lightning_persample.privacy._errors import PrivacyError, refuse, some
 from lightning_persample.privacy._large_groups import group_size_problems
@@ -36,6 +38,10 @@ THAWED = (
     "is frozen or thawed in the middle of a step, after the step's noise was drawn. "
     "Set requires_grad between optimizer steps, as in on_train_epoch_start, and not in training_step."
 )
+_SHARDED_LATE = (
+    "Parameters have been sharded, or sharded ones replaced or cast, after the first private step. Do that before "
+    "training begins, or make a new PrivateTraining and load this one's state_dict into it."
+)
 UNSOUND = (
     "A check has found that the graph method did not give each sample its own gradient, so the guarantee may not hold "
     "for the steps since the last good check. The report counts them as unverified_steps. Go back to a checkpoint "
@@ -49,8 +55,9 @@ class ModelParameters:
 
     every: list[nn.Parameter]
     trainable: dict[str, nn.Parameter]
+    sharded: list[nn.Parameter]
     problems: list[str]
-    """Hooks that would be handed gradients before clipping and noise, and parameters that are sharded."""
+    """Hooks that would be handed gradients before clipping and noise."""
 
     @classmethod
     def of(cls, model: nn.Module) -> "ModelParameters":
@@ -64,7 +71,7 @@ class ModelParameters:
                     names.setdefault(parameter, f"{path}.{name}" if path else name)
         trainable = {name: p for p, name in names.items() if p.requires_grad and not is_lazy(p)}
         hooked += [name for name, parameter in trainable.items() if has_gradient_hooks(parameter)]
-        sharded = [name for name, p in trainable.items() if type(p) is not nn.Parameter and hasattr(p, "device_mesh")]
+        sharded = [p for p in names if type(p) is not nn.Parameter and is_distributed(p)]
         problems = []
         if hooked:
             problems.append(
@@ -72,11 +79,7 @@ class ModelParameters:
                 "gradients. Remove them: just before the optimizer's step, as in on_before_optimizer_step, p.grad is "
                 "private and can be logged or changed."
             )
-        if sharded:
-            problems.append(
-                f"{some(sharded)} is sharded over the ranks. Keep the model whole, with PerSampleStrategy()."
-            )
-        return cls(list(names), trainable, problems)
+        return cls(list(names), trainable, sharded, problems)
 
 
 class Safeguards:
@@ -84,6 +87,7 @@ class Safeguards:
 
     Attributes:
         gradients: The source of per-sample gradients, from the first `check` on.
+        placement: Where the model's weights live. Set it before each `check`.
         padding_rows: By parameter name, the row that is zeroed in each released gradient.
     """
 
@@ -97,6 +101,7 @@ class Safeguards:
         self._optimizers: list[Any] = []
         self._trained: set[tuple[str, ...]] = set()
         self._max_count: int | None = None
+        self.placement = Placement(ranks)
         self.padding_rows: dict[str, int] = {}
 
     def explain(self) -> str:
@@ -152,7 +157,12 @@ class Safeguards:
 
     @contextmanager
     def around_the_loss(self, parameters: ModelParameters) -> Iterator[None]:
-        with self._ranks.without_collectives(PrivacyError), optimizers_unchanged(self._optimizers, parameters.every):
+        refuse([] if self.placement.knows(parameters.sharded) else [_SHARDED_LATE])
+        with (
+            self._ranks.without_collectives(PrivacyError),
+            optimizers_unchanged(self._optimizers, parameters.every),
+            self.placement.readable(),
+        ):
             yield
 
 

@@ -21,11 +21,11 @@ from torch.utils.data import DataLoader
 
 from lightning_persample.data._logical_batch import LogicalBatch, moved
 from lightning_persample.distributed._ranks import Ranks
-from lightning_persample.distributed._sum import FlatSum
 from lightning_persample.distributed._wrappers import bypassing_wrappers, unwrapped_loader
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients._runner import check_method
 from lightning_persample.model._index import indexed
+from lightning_persample.model._sharding import sharding_problems
 from lightning_persample.privacy._draw import (
     Draw,
     LossFunction,
@@ -68,7 +68,8 @@ class PrivateTraining(Run):
     4
 
     If there is a default process group, all its ranks must run the same loop, each with the whole dataset. They start
-    from rank zero's weights, and the model needs no `DistributedDataParallel` wrapper.
+    from rank zero's weights, and the model needs no `DistributedDataParallel` wrapper. It may be sharded over all of
+    them with `fully_shard`.
 
     Args:
         model: On its device already. Batches are moved there.
@@ -126,6 +127,7 @@ class PrivateTraining(Run):
             refuse([f"target_epsilon={target_epsilon:g} needs a set length of training. Give epochs or total_steps."])
         most = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
         ranks = Ranks.of_default_group(_device_of(model))
+        refuse(sharding_problems(model, ranks.world_size))
         self._set_up(PrivacyState(settings, continues), model, ranks, method, most, partial(find_optimizers, model))
         weak = weakref.proxy(self)  # The loader must not keep this alive, since its workers end with it.
         batching = Batching(lambda: weak._positions(), lambda: weak._steps_left())
@@ -167,6 +169,7 @@ class PrivateTraining(Run):
 
     def _backward(self, batch: LogicalBatch, loss_fn: LossFunction, parameters: Parameters) -> None:
         device = self._ranks.device = _device_of(self._model)
+        self._settle()
         given = Objective(self._model, self._loader.collate_fn, lambda batch, _: loss_fn(moved(batch, device)))
         with (
             UserGenerators(device).aside(),
@@ -207,7 +210,7 @@ class PrivateTraining(Run):
             parameter.grad = None  # It may be a view of the last sum.
         if self._total is None or not self._total.reusable_for(trainable):
             self._total = None  # frees the old sum first
-            self._total = FlatSum(trainable, self._ranks, extra=NormCounter.SIZE)
+            self._total = self._placement.new_sum(trainable, extra=NormCounter.SIZE)
             self._safeguards.note_trainable(trainable)
         mechanism.start(self._total, self._randomness.stream("noise", self.steps), self.steps, self._ranks.world_size)
         self._randomness.reseed_secretly("model", self.steps, self._ranks.device)

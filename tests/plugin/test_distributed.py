@@ -90,7 +90,9 @@ def outcomes():
     return {}
 
 
-@pytest.mark.parametrize(("launch", "scenario"), CASES)
+@pytest.mark.parametrize(
+    ("launch", "scenario"), [pytest.param(*case, marks=pytest.mark.xdist_group(case[0])) for case in CASES]
+)
 def test_scenario(launch, scenario, outcomes, request):
     """One run serves this scenario and the selected ones after it. If one fails, the next starts a new run."""
     if launch == "nccl" and torch.cuda.device_count() < 2:

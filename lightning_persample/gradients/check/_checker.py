@@ -174,7 +174,9 @@ class Checker:
             if run is not None and not run.finite:
                 # One bad sample can spoil the rest, so compare without those that are bad on their own.
                 positions = [
-                    i for i in positions if all(g.isfinite().all() for g in sandbox.gradient([samples[i]]).values())
+                    i
+                    for i in positions
+                    if all(sandbox.map_gradient([samples[i]], lambda _, g: g.isfinite().all()).values())
                 ]
                 run = self._run(sandbox, [samples[i] for i in positions], summed) if len(positions) > 1 else None
             if run is None:

@@ -10,8 +10,8 @@ from torch import Tensor
 from lightning_persample import _torch
 from lightning_persample.gradients._errors import Mismatch
 from lightning_persample.gradients.check._sandbox import Sandbox
-from lightning_persample.gradients.forms._micro_batch import LoopGradient, MicroBatchGradients
-from lightning_persample.gradients.forms._precision import full_precision, squared_norms, wide
+from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
+from lightning_persample.gradients.forms._precision import full_precision, squared_norms, wide_dtype
 from lightning_persample.gradients.graph._backward import Outcome
 from lightning_persample.gradients.graph._classify import ClassifiedGraph
 
@@ -32,16 +32,16 @@ class Run:
 
 
 def _references(
-    sandbox: Sandbox, run: Run, samples: Sequence[Any], shares: bool, summed: bool
-) -> Iterator[tuple[slice, float, dict[str, Tensor]]]:
-    """Ordinary gradients, each with the rows of the run, and their weight, that should add up to it."""
+    run: Run, samples: Sequence[Any], shares: bool, summed: bool
+) -> Iterator[tuple[slice, float, list[Any]]]:
+    """Batches, each with the rows of the run, and their weight, that should add up to its ordinary gradient."""
     positions = run.part.positions
     if shares:
         weight = 1.0 if summed or run.classified.loss.ndim else 1 / len(positions)
-        yield slice(None), weight, sandbox.gradient([samples[i] for i in positions])
+        yield slice(None), weight, [samples[i] for i in positions]
     else:
         for row, position in enumerate(positions):
-            yield slice(row, row + 1), 1.0, sandbox.gradient([samples[position]])
+            yield slice(row, row + 1), 1.0, [samples[position]]
 
 
 def first_mismatch(
@@ -51,8 +51,8 @@ def first_mismatch(
     part = run.part
     if run.outcome.mixed:
         return 0, Mismatch("some rows of the graph belong to several samples", "Keep the samples apart.")
-    for rows, weight, gradients in _references(sandbox, run, samples, shares, summed):
-        expected, error = _errors(run, gradients, rows, weight)
+    for rows, weight, batch in _references(run, samples, shares, summed):
+        expected, error = errors_of(sandbox, part, batch, rows, weight)
         if not bool(expected.isfinite().all()):
             continue
         excess = error / (TOLERANCE * expected + _ROUNDING * expected.norm()).clamp_(min=torch.finfo(error.dtype).tiny)
@@ -72,25 +72,30 @@ def roughly_agrees(sandbox: Sandbox, run: Run, samples: Sequence[Any], rows: Seq
     """Whether these rows' gradients are the loop's, as far as the precision of training can tell."""
     tolerance = _IN_HALF_PRECISION if sandbox.ran_in_half_precision else _IN_FULL_PRECISION
     for row in rows:
-        expected, error = _errors(run, sandbox.gradient([samples[row]]), slice(row, row + 1), 1.0)
+        expected, error = errors_of(sandbox, run.part, [samples[row]], slice(row, row + 1), 1.0)
         if bool(expected.norm().isfinite() & ~(error.norm() <= tolerance * expected.norm())):
             return False
     return not run.outcome.mixed
 
 
-def _errors(run: Run, gradients: dict[str, Tensor], rows: slice, weight: float) -> tuple[Tensor, Tensor]:
-    """For each parameter: the norm of its ordinary gradient, and how far the weighted rows of a run are from that."""
-    parameters = run.classified.forward.parameters
-    with _torch.without_dispatch_modes(), full_precision(run.part.squared_norms.device):
-        expected = LoopGradient(0, parameters, gradients).squared_norms[0].sqrt()
-        return expected, torch.stack([_residual(run, name, gradients, rows, weight) for name in parameters])
+def errors_of(
+    sandbox: Sandbox, part: MicroBatchGradients, batch: Sequence[Any], rows: slice, weight: float
+) -> tuple[Tensor, Tensor]:
+    """For each parameter: the norm of the batch's ordinary gradient, and how far these weighted rows are from that."""
+    like, parameters = part.squared_norms, sandbox.objective.trainable()
 
+    def compare(name: str, gradient: Tensor) -> Tensor:
+        with full_precision(like.device):
+            residual = gradient.to(wide_dtype(gradient.dtype), memory_format=torch.contiguous_format, copy=True)
+            expected = squared_norms(residual[None])
+            if name in part.forms:
+                form = part.forms[name].select(rows)
+                form.add_to(residual, residual.new_full((len(form),), -weight))
+            return torch.cat([expected, squared_norms(residual[None])]).to(like)
 
-def _residual(run: Run, name: str, gradients: dict[str, Tensor], rows: slice, weight: float) -> Tensor:
-    residual, like = gradients.pop(name, None), run.part.squared_norms
-    if name in run.part.forms:
-        residual = torch.zeros_like(run.classified.forward.parameters[name]) if residual is None else residual
-        residual = wide(residual).clone(memory_format=torch.contiguous_format)
-        form = run.part.forms[name].select(rows)
-        form.add_to(residual, residual.new_full((len(form),), -weight))
-    return like.new_zeros(()) if residual is None else squared_norms(residual[None])[0].sqrt().to(like)
+    found = sandbox.map_gradient(batch, compare)
+    with _torch.without_dispatch_modes():
+        found |= {name: compare(name, torch.zeros_like(parameters[name])) for name in part.forms if name not in found}
+        zeros = like.new_zeros(2)
+        expected, error = torch.stack([found.get(name, zeros) for name in part.names], 1).sqrt()
+    return expected, error

@@ -18,6 +18,7 @@ from lightning_persample.gradients._errors import (
     Unsupported,
     WrongAlone,
 )
+from lightning_persample.gradients._loop import streams
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients.check._comparison import TOLERANCE
 from lightning_persample.gradients.check._fixed_randomness import EXTREME_LEVELS
@@ -130,6 +131,8 @@ def _diagnose(sandbox: Sandbox, samples: Sequence[Any], failure: Unsupported, to
 
 def _wrong_alone(sandbox: Sandbox, sample: Any) -> int | None:
     """If the loss's slope shows a batch of one to be wrong and two copies right: how many losses those add up."""
+    if streams(sandbox.objective.trainable()):  # Sharded weights cannot be moved.
+        return None
     alone, twice = (sandbox.loss_at([sample] * count, {}) for count in (1, 2))
     copies = next((each for each in (1, 2) if math.isclose(twice, each * alone, rel_tol=TOLERANCE)), None)
     loss = sandbox.forward([sample] * 2).loss

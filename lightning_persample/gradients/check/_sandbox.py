@@ -1,19 +1,20 @@
 """Extra passes over real samples, which can be compared with each other and leave no trace."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_persample import _torch
 from lightning_persample.data._micro_batches import collate, stacks
 from lightning_persample.data._samples import copied
-from lightning_persample.gradients._loop import gradient_of
+from lightning_persample.gradients._loop import map_gradient
 from lightning_persample.gradients._objective import Objective, dry_run
 from lightning_persample.gradients.check._fixed_randomness import FixedRandomness
-from lightning_persample.gradients.forms._precision import Widened, widened_parameters, without_tf32
+from lightning_persample.gradients.forms._precision import Widened, wide_dtype, widened_parameters, without_tf32
 from lightning_persample.gradients.graph._forward import Forward, plain_operations, run_forward
 from lightning_persample.gradients.trace._call import Call
 from lightning_persample.gradients.trace._collation import Collation
@@ -21,6 +22,8 @@ from lightning_persample.gradients.trace._tracer import Trace
 from lightning_persample.gradients.trace._values import Memory
 from lightning_persample.model._index import ModelIndex
 from lightning_persample.model._snapshot import Snapshot, untouched
+
+T = TypeVar("T")
 
 _SKETCH = 1021  # A prime, so that it does not line up with any layer's width.
 
@@ -82,18 +85,29 @@ class Sandbox:
 
     def gradient(self, samples: Sequence[Any]) -> dict[str, Tensor]:
         """The ordinary gradient of these samples as one batch."""
+        return self.map_gradient(samples, lambda _, gradient: gradient)
+
+    def map_gradient(self, samples: Sequence[Any], function: Callable[[str, Tensor], T]) -> dict[str, T]:
+        """`function(name, gradient)` for each parameter's part of that, since a sharded model's must not be held."""
+
+        def unseen(name: str, gradient: Tensor) -> T:
+            with _torch.without_dispatch_modes():
+                return function(name, gradient)
+
         forward = self.forward(samples)
         with plain_operations(self.index):
-            return gradient_of(forward.loss, forward.parameters)
+            return map_gradient(forward.loss, forward.parameters, unseen)
 
     def sketch(self, samples: Sequence[Any]) -> Tensor:
         """That gradient, folded to a bounded length. Folding is linear, so sums and weights survive it."""
-        gradients, pieces = self.gradient(samples), []
-        for name, parameter in self.objective.trainable().items():
-            flat = gradients.pop(name, torch.zeros_like(parameter[..., :0] if parameter.ndim else parameter)).flatten()
-            width = max(1, min(_SKETCH, parameter.numel()))
-            pieces.append(F.pad(flat, (0, -len(flat) % width)).view(-1, width).sum(0).cpu().double())
-        return torch.cat(pieces)
+        widths = {name: max(1, min(_SKETCH, p.numel())) for name, p in self.objective.trainable().items()}
+
+        def folded(name: str, gradient: Tensor) -> Tensor:
+            padded = F.pad(gradient.flatten(), (0, -gradient.numel() % widths[name]))
+            return padded.view(-1, widths[name]).sum(0, dtype=wide_dtype(gradient.dtype)).cpu().double()
+
+        pieces, zeros = self.map_gradient(samples, folded), torch.zeros(_SKETCH, dtype=torch.float64, device="cpu")
+        return torch.cat([pieces.get(name, zeros[:width]) for name, width in widths.items()])
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """The gradients of some samples of a logical batch, with their norms."""
 
-from collections.abc import Hashable, Mapping
-from functools import lru_cache
+import copy
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,9 @@ _NORM_TOLERANCE, _HALF_NORM_TOLERANCE = 1e-4, 2e-3
 _TRUNCATION = 2.0**-11  # Tensor cores round their float32 sums towards zero, and so understate a long one.
 _SHORT_SUM = 2**14
 _SMALL = 2**12  # Up to this many elements a sample, a copy costs less than the calls that it saves.
+
+Put = Callable[[str, Callable[[Tensor], object]], object]
+"""Takes a parameter's name, and a function that adds its weighted sum to a tensor of its shape."""
 
 
 class MicroBatchGradients:
@@ -91,6 +95,16 @@ class MicroBatchGradients:
                     own = weights.T.index_select(0, _indices(tuple(columns), weights.device))
                 sums = stack.form.sums(own.to(targets[0]))
                 _torch.add_each(targets, sums.view(len(columns), *stack.shape).unbind())
+
+    def one_by_one(self, order: Iterable[str], weights: Tensor, put: Put) -> None:
+        """`add_to`, where there is no room for all the totals. It keeps to the `order` of names if it can."""
+        for name in filter(self.forms.__contains__, order):
+            put(name, partial(self._add_one, name, weights))
+
+    def _add_one(self, name: str, weights: Tensor, total: Tensor) -> None:
+        part = copy.copy(self)
+        part.forms, part._groups = {name: self.forms[name]}, None
+        part.add_to({name: total}, weights)
 
     def _norms(self) -> tuple[Tensor, Tensor | None, bool]:
         """`Form.norms` for all parameters as `[B, len(names)]`, and whether any form is `in_halves`."""
@@ -166,7 +180,7 @@ class LoopGradient(MicroBatchGradients):
         self.squared_norms = torch.stack([norms.get(name, zero).to(zero.device) for name in self.names]).square_()[None]
 
     def add_to(self, totals: Mapping[str, Tensor], weights: Tensor) -> None:
-        columns = [column for column, name in enumerate(self.names) if name in self._gradients]
+        columns = [column for column, name in enumerate(self.names) if name in self.forms]
         each = weights[0].expand(len(self.names))
         with torch.no_grad():
             if weights.is_cpu:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_persample.model._sharding import local
 from lightning_persample.privacy.accounting._entry import Entry
 
 _VALUES_IN_A_MARK = 16
@@ -40,7 +41,7 @@ def marks(parameters: Iterable[Tensor]) -> list[str]:
     Going by values and by single tensors follows weights through copies, checkpoints and a change of head.
     """
     samples = []
-    for tensor in parameters:
+    for tensor in map(local, parameters):
         if _is_plain(tensor) and tensor.is_floating_point() and tensor.numel():
             places = torch.arange(_VALUES_IN_A_MARK, device=tensor.device) * tensor.numel() // _VALUES_IN_A_MARK
             samples.append(tensor.detach().take(places).float())
