@@ -6,11 +6,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import bands, memory, overheads, ragged, speed, targets
+from benchmarks import features, memory, overheads, ragged, sharded, speed, targets
 from benchmarks.output import chart, markdown
 from benchmarks.workloads import BESIDE_OPACUS, WORKLOADS
 
-PARTS = ("targets", "speed", "poisson", "memory", "small-batches", "ragged", "scale", "long-run", "processes", "bands")
+PARTS = (
+    "targets speed poisson isolation groups bands memory small-batches ragged scale long-run processes "
+    "sharded-time sharded-memory"
+).split()
 
 
 def main() -> None:
@@ -49,7 +52,11 @@ def main() -> None:
         "scale": ("Scale", lambda: overheads.scale(names[0], rounds, options) | overheads.draw()),
         "long-run": ("Added over 1,000 steps", lambda: overheads.long_run(names[0], options)),
         "processes": ("Processes", scaling),
-        "bands": ("Correlated noise", lambda: bands.over_one_band((given.workloads or ["cnn"])[0], rounds, options)),
+        "isolation": ("Isolation", lambda: features.isolation(given.workloads or names[1:], rounds, options)),
+        "groups": ("Groups of rows", lambda: features.groups(given.workloads or ["tabular", *names], rounds, options)),
+        "bands": ("Correlated noise", lambda: features.bands((given.workloads or ["cnn"])[0], rounds, options)),
+        "sharded-time": ("Time of a step under FSDP2", lambda: sharded.times(rounds, given.device)),
+        "sharded-memory": ("Peak memory under FSDP2", lambda: sharded.peaks(given.device)),
     }
     given.out.mkdir(parents=True, exist_ok=True)
     text = f"# {hardware}, torch {torch.__version__}, {given.precision}\n"

@@ -23,7 +23,7 @@ def _status(field: str) -> int:
     return 1024 * int(found[1])
 
 
-def _start_counting(cuda: bool) -> Callable[[], int]:
+def start_counting(cuda: bool) -> Callable[[], int]:
     """A function that gives the peak, in bytes, above what is in use now."""
     if cuda:
         torch.cuda.reset_peak_memory_stats()
@@ -45,7 +45,7 @@ def _import_everything(options: dict[str, Any]) -> None:
 
 def _peak(name: str, contender: str, options: dict[str, Any], batch_size: int | None = None) -> int:
     _import_everything(options)
-    peak = _start_counting(options["accelerator"] == "cuda")
+    peak = start_counting(options["accelerator"] == "cuda")
     model, loader = workload(name, batch_size=batch_size)
     module, callbacks = set_up(name, contender, model, loader)
     fit(module, loader, 2, *callbacks, **options)
@@ -56,7 +56,7 @@ def _peak_at_scale(name: str, batches: int, drawn: int, options: dict[str, Any])
     _import_everything(options)
     build, size = WORKLOADS[name].build, WORKLOADS[name].batch_size
     loader = workload(name, batches)[1]
-    peak = _start_counting(options["accelerator"] == "cuda")
+    peak = start_counting(options["accelerator"] == "cuda")
     fit(Task(build()), loader, 2, private(expected_batch_size=drawn * size), **options)
     return peak()
 

@@ -1,7 +1,5 @@
-"""Protects a person and not a record, by making one item of all of a person's records.
+"""Protects a person and not a record. `group_by` is the only change: the dataset, loader and module stay as they are.
 
-The item's gradient is that of the mean loss over its records, and is clipped as a whole, so the guarantee covers
-adding or removing the person. Several augmented views of one image work the same way: return them as one item.
 The people here are simulated: each owns 1 to 5 of scikit-learn's digits.
 
 python examples/user_level.py [--quick] [--no-privacy]
@@ -13,9 +11,9 @@ import lightning as L
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_persample import DifferentialPrivacy, PerSampleStrategy
+from lightning_persample import DifferentialPrivacy
 
 
 class Classifier(L.LightningModule):
@@ -24,8 +22,7 @@ class Classifier(L.LightningModule):
         self.net = nn.Linear(64, 10)
 
     def training_step(self, batch):
-        records, labels = batch  # [people, records, 64] and [people, records]
-        return nn.functional.cross_entropy(self.net(records).flatten(0, 1), labels.flatten())
+        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.5)
@@ -39,19 +36,14 @@ L.seed_everything(0)
 
 images, labels = map(torch.tensor, load_digits(return_X_y=True))
 images = ((images - 5) / 6).float()
-order = torch.randperm(len(labels))
-train, test = order[:1440], order[1440:]
-people = [(images[own], labels[own]) for own in train.split([1, 2, 3, 4, 5] * 96)]
+train, test = torch.randperm(len(labels)).split([1440, 357])
+person_of_row = torch.arange(480).repeat_interleave(torch.tensor([1, 2, 3, 4, 5] * 96))
 
-dp = DifferentialPrivacy(target_epsilon=3.0, delta=1e-5, max_grad_norm=1.0)
-trainer = L.Trainer(
-    max_epochs=2 if arguments.quick else 20,
-    callbacks=[] if arguments.no_privacy else [dp],
-    strategy=PerSampleStrategy(),  # The callback takes ragged items by itself. The run without privacy needs this.
-    devices=1,
-)
+dp = DifferentialPrivacy(target_epsilon=3.0, delta=1e-5, max_grad_norm=1.0, group_by=person_of_row, unit="person")
+trainer = L.Trainer(max_epochs=2 if arguments.quick else 20, callbacks=[] if arguments.no_privacy else [dp], devices=1)
 model = Classifier()
-trainer.fit(model, DataLoader(people, batch_size=120, shuffle=True))
+trainer.fit(model, DataLoader(TensorDataset(images[train], labels[train]), batch_size=360, shuffle=True))
 
-print(f"{len(people)} people with {len(train)} records")
+if not arguments.no_privacy:
+    print(dp.report())
 print(f"accuracy {(model.net(images[test]).argmax(1) == labels[test]).float().mean():.3f}")

@@ -105,7 +105,24 @@ def test_ragged_bags():
 @pytest.mark.slow
 def test_user_level():
     printed = run_privately("user_level")
-    assert "480 people with 1440 records" in printed and number("accuracy #", printed) > 0.5  # 0.75
+    assert "one person" in printed and "480 such units: 8 steps" in printed
+    assert number("accuracy #", printed) > 0.5  # 0.75
+
+
+@pytest.mark.slow
+def test_rare_class():
+    rows = [line.strip("| ").split(" | ") for line in run("rare_class")[0].splitlines()[2:]]
+    recall = {row[0]: float(row[2]) for row in rows}
+    assert len(recall) == 6 and recall["Sampler weight 32"] > recall["Nothing"] + 0.2  # 0.8 and 0
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_sharded_lm():
+    download(AutoConfig, "distilbert/distilgpt2")
+    printed = run_privately("sharded_lm")
+    assert number("holds # of", printed) == 0.5
+    assert number("perplexity #", printed) != number("perplexity .*, from #", printed)
 
 
 @pytest.mark.slow

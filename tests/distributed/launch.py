@@ -24,7 +24,7 @@ import torch.distributed as dist
 
 from tests.distributed.scenarios import SCENARIOS
 
-_MOST_SECONDS = 60  # for one scenario
+_MOST_SECONDS = 300  # for one scenario
 
 
 def run_rank(rank, size, pattern):

@@ -1,6 +1,7 @@
 """What runs on every rank. `SCENARIOS[ranks]` holds them by name, and those of three ranks resume those of two."""
 
 import copy
+import ctypes
 import math
 from functools import partial
 from pathlib import Path
@@ -15,14 +16,16 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
+from benchmarks.memory import start_counting
 from lightning_persample import (
     DifferentialPrivacy,
     PerSampleEngine,
     PerSampleGradients,
     PrivacyError,
     PrivacyReport,
+    PrivateTraining,
 )
 from tests.distributed.parts import (
     BOUND,
@@ -76,7 +79,14 @@ def modes(method, clipping):
 
 @on(3, method=METHODS)
 def an_empty_rank(method):
-    assert_as_by_hand(Net(), texts([4, 3]), method=method, isolation="loop" if method == "loop" else "traced")
+    """The last rank's items have no chance to be drawn, and all others are certain."""
+    net, items = Net(), texts([4] * 6)
+    drawn = items[:2] + items[3:5]
+    expected = clipped_mean(net, drawn)
+    loader = DataLoader(items, 4, sampler=WeightedRandomSampler([1, 1, 0] * 2, 6))
+    private = PrivateTraining(shard(net), loader, method=method, **noiseless(drawn))
+    assert_near(gradient(private, net), expected)
+    assert private.report().isolation == ("loop" if method == "loop" else "traced")
 
 
 @on(2, method=METHODS, reentrant=[None, False])
@@ -298,16 +308,18 @@ def samples_that_mix():
 
 @on(4, method=METHODS)
 def no_rank_holds_the_whole_model(method):
-    """The profiler sees every allocation: the sum, the first check, gathered weights and the buffers of collectives."""
-    net = Net(width=192, depth=16)
+    """Resident memory holds it all: the sum, the first check, gathered weights and the buffers of collectives."""
+    assert_as_by_hand(Net(depth=1), EVEN, method=method)  # It imports what a step does.
+    libc = ctypes.CDLL(None)
+    libc.mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: from this size, what is freed goes back to the system.
+    net = Net(width=384, depth=16)
     size = 4 * sum(parameter.numel() for parameter in net.parameters())
     private = training(shard(net), texts([2] * 8), method=method)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        next(iter(private)).backward(partial(next_token, net))
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    held = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).cumsum(0)
-    print("peak", held.max() / size)
-    assert size / 4 < held.max() < 0.8 * size, held.max() / size
+    libc.malloc_trim(0)
+    peak = start_counting(cuda=False)
+    next(iter(private)).backward(partial(next_token, net))
+    assert 0.2 < peak() / size < 0.8, peak() / size  # The rank's own part of the sum is a quarter.
+    print(peak() / size)
 
 
 # Errors and refusals
