@@ -103,9 +103,9 @@ def copy_on_write(tensor: Tensor) -> Tensor:
     return torch._lazy_clone(tensor)
 
 
-def shares_until_written(tensor: Tensor) -> bool:
-    """Whether nothing has written to this tensor since `copy_on_write`."""
-    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+def still_shares(tensor: Tensor, copy: Tensor) -> bool:
+    """Whether nothing has written to this tensor since `copy_on_write` made this copy of it."""
+    return torch._C._data_address(tensor) == torch._C._data_address(copy)  # type: ignore[attr-defined]
 
 
 def address_for_reading(tensor: Tensor) -> int:

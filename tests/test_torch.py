@@ -35,9 +35,10 @@ def test_storage_ids():
 def test_copies_on_write():
     tensor = torch.zeros(4)
     address, copy = tensor[1:].data_ptr(), _torch.copy_on_write(tensor)
-    assert _torch.address_for_reading(tensor[1:]) == address and _torch.shares_until_written(tensor)
+    assert _torch.address_for_reading(tensor[1:]) == address and _torch.still_shares(tensor, copy)
     tensor.data.add_(1)
-    assert not _torch.shares_until_written(tensor) and not copy.any()
+    later = _torch.copy_on_write(tensor)
+    assert _torch.still_shares(tensor, later) and not _torch.still_shares(tensor, copy) and not copy.any()
     assert _torch.version_of(tensor) + 1 == _torch.version_of(tensor.add_(1))
 
 

@@ -42,7 +42,7 @@ class HeldTensor:
         """True if nothing can have been written. It never waits for the device."""
         if self.read_only:
             return now is self.tensor
-        return self.shared and now is self.tensor and _torch.shares_until_written(now) and now.is_set_to(self.memory)
+        return self.shared and now is self.tensor and now.is_set_to(self.memory) and _torch.still_shares(now, self.copy)
 
     def moved(self) -> bool:
         return self.plain and self.tensor.numel() + self.memory.numel() > 0 and not self.tensor.is_set_to(self.memory)

@@ -2,7 +2,7 @@
 
 import lightning as L
 import pytest
-from lightning.pytorch.accelerators import MPSAccelerator
+from lightning.fabric.accelerators import MPSAccelerator
 
 from lightning_persample import PerSampleStrategy
 from tests.devices import DEVICE

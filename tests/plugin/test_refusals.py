@@ -7,7 +7,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
@@ -306,11 +306,14 @@ def test_the_tuner(search, name):
         getattr(Tuner(trainer(private())), search)(Tunable())
 
 
-def test_a_sharded_strategy():
-    try:
-        refused("ModelParallelStrategy", "PerSampleStrategy", strategy=ModelParallelStrategy(), devices=1)
-    finally:
-        torch.distributed.destroy_process_group()
+@pytest.mark.parametrize(("kind", "name"), [(FSDPStrategy, "FSDP1"), (DeepSpeedStrategy, "DeepSpeed")])
+def test_another_way_to_shard(kind, name):
+    """Neither starts on a CPU, so the Trainer gets a plain strategy that passes for one."""
+    fit, dp = trainer(strategy="ddp", devices=1), private()
+    fit.strategy.connect(model := Net())
+    fit.strategy.__class__ = kind
+    with pytest.raises(PrivacyError, match=f"{name}.*PerSampleStrategy.*fully_shard"):
+        dp.setup(fit, model, "fit")
 
 
 @pytest.mark.parametrize(
