@@ -26,6 +26,8 @@ InstanceNorm = _InstanceNorm
 
 add_each = torch._foreach_add_
 """Adds each tensor of one list to that of another, in one launch."""
+copy_each = torch._foreach_copy_
+"""Copies each tensor of one list into that of another, in one launch."""
 norm_each = torch._foreach_norm
 """The norm of each tensor of a list, in one launch."""
 pinned = pin_memory

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_persample._torch import copy_each
 from lightning_persample.model._sharding import is_distributed
 
 _LARGE = 1 << 18  # From this many elements, a collective of its own costs less than copying a tensor into a shared one.
@@ -37,7 +38,7 @@ class Bucket:
         row = first.new_zeros(self.width, dtype=self.dtype)
         own = [pieces[name].reshape(-1) for name in self.shapes]
         places = [row[at][: len(piece)] for at, piece in zip(self.columns.values(), own, strict=True)]
-        torch._foreach_copy_(places, own)
+        copy_each(places, own)
         return row
 
     def whole(self, buffer: Tensor, name: str) -> Tensor:

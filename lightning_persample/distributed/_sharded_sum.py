@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from lightning_persample._torch import add_each
 from lightning_persample.distributed._buckets import Bucket, buckets_of, piece_size
 from lightning_persample.distributed._exchange import Exchange, all_gather, reduce_scatter
 from lightning_persample.distributed._ranks import Ranks
@@ -89,7 +90,7 @@ class ShardedSum(FlatSum):
         buffer = self._empty(bucket) if buffer is None else buffer
         row = torch.empty_like(buffer[0])
         reduce_scatter(row, buffer.view(-1))
-        torch._foreach_add_([self.totals[name] for name in bucket.shapes], [row[at] for at in bucket.columns.values()])
+        add_each([self.totals[name] for name in bucket.shapes], [row[at] for at in bucket.columns.values()])
 
     def reduce(self) -> None:
         self._ranks.sum(self.extra)

@@ -319,7 +319,6 @@ def no_rank_holds_the_whole_model(method):
     peak = start_counting(cuda=False)
     next(iter(private)).backward(partial(next_token, net))
     assert 0.2 < peak() / size < 0.8, peak() / size  # The rank's own part of the sum is a quarter.
-    print(peak() / size)
 
 
 # Errors and refusals

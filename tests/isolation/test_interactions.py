@@ -239,7 +239,11 @@ def logs_before_and_after(m, x, y):
 def test_metrics_logs_asserts_and_public_schedules_stay_on_the_graph():
     parts = dict(accuracy=lambda: torchmetrics.Accuracy("multiclass", num_classes=CLASSES), seen=list)
     found = fit(logs_before_and_after, [*ROWS, HUGE], steps=4, batch_size=8, **parts)
-    assert (found.report.isolation, found.report.graph_steps, found.report.raw_logs) == ("traced", 4, ("cross entropy",))
+    assert (found.report.isolation, found.report.graph_steps, found.report.raw_logs) == (
+        "traced",
+        4,
+        ("cross entropy",),
+    )
     assert "loop" not in found.warned
 
 

@@ -311,7 +311,7 @@ def test_another_way_to_shard(kind, name):
     """Neither starts on a CPU, so the Trainer gets a plain strategy that passes for one."""
     fit, dp = trainer(strategy="ddp", devices=1), private()
     fit.strategy.connect(model := Net())
-    fit.strategy.__class__ = kind
+    fit.strategy.__class__, fit.strategy._precision_plugin = kind, None
     with pytest.raises(PrivacyError, match=f"{name}.*PerSampleStrategy.*fully_shard"):
         dp.setup(fit, model, "fit")
 
