@@ -83,7 +83,7 @@ def main():
         for stride in strides:
             runs = [run(way, stride, 5, seed) for seed in seeds]
             means[stride] = [statistics.mean(column) for column in zip(*runs, strict=True)]
-        best = max(means, key=lambda stride: means[stride][0] - means[stride][1])
+        best = max(means, key=lambda stride: (round(means[stride][0] - means[stride][1], 2), means[stride][2]))
         print(f"| {way.name} | {best:g} | {' | '.join(f'{value:.2f}' for value in means[best])} |", flush=True)
 
 

@@ -12,6 +12,7 @@ from tests.plugin.parts import Counter, loader, noiseless, trainer
 def test_a_weight_bounds_its_sample_and_depends_on_no_other(name, bound):
     clipper, squared = CLIPPERS[name](bound), 10 ** (torch.rand(200, 1) * 24 - 12 + torch.randn(200, 5))
     squared[0], squared[1, 2], squared[2, 0], squared[3, 4] = 0, 0, torch.inf, torch.nan
+    squared[4] = (0.99 * bound) ** 2 / 5
     weights = clipper.weights(squared).reshape(200, -1)
     assert weights.isfinite().all() and not weights[2:4].any()
     lengths = (weights.double().square() * squared.nan_to_num(0, 0)).sum(1).sqrt()

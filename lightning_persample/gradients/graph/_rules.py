@@ -58,7 +58,7 @@ def rule(
     reads: tuple[str, ...] | Mapping[int, tuple[str, ...]] | None = None,
     **slots: int | tuple[int, ...],
 ) -> Callable[[Function], Function]:
-    """Register a rule: `@rule(AddmmBackward0=(1, 2))` covers that node's second and third tensor inputs.
+    """Register a rule: `@rule(AddmmBackward0=(1, 2))` covers the second and third of that node's `next_functions`.
 
     `when(node, slot, layout)` narrows it to the cases that it is right for. `reads` names every saved value that the
     rule asks for, by slot if they differ. Giving it lets one call serve many layers of one shape, and is right if the
