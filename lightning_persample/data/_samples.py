@@ -146,12 +146,19 @@ def copied(sample: Any) -> Any:
     return rebuilt(sample, lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.copy(leaf))
 
 
-def blank(sample: Any) -> Any:
-    """A sample of the same shapes that holds next to none of its data: ones, and zeros where whole numbers were."""
+def blank(sample: Any, *, varied: bool = False) -> Any:
+    """A sample of the same shapes that holds next to none of its data: ones, and zeros where whole numbers were.
+
+    With `varied`, an array of real numbers runs from 1 down to -1.
+    """
 
     def change(leaf: Any) -> Any:
         if isinstance(leaf, list):
             return list(map(change, leaf))
+        if varied and isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.is_floating_point():
+            return torch.linspace(1, -1, leaf.numel(), device=leaf.device).view(leaf.shape).to(leaf.dtype)
+        if varied and isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f":
+            return np.linspace(1, -1, leaf.size, dtype=leaf.dtype).reshape(leaf.shape)
         if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.dtype != torch.bool:
             return torch.ones_like(leaf) if leaf.is_floating_point() or leaf.is_complex() else leaf.clamp(0, 1)
         if isinstance(leaf, (np.ndarray, np.number)) and leaf.dtype.kind in "iuf":

@@ -37,6 +37,14 @@ def in_configure_callbacks() -> bool:
     return any(frame.f_code.co_name == "_attach_model_callbacks" for frame, _ in traceback.walk_stack(None))
 
 
+def metric_tables(trainer: Trainer) -> tuple[object, dict[str, dict[str, Any]]]:
+    """The object that holds the latest logged values, and its tables of them by their attributes' names."""
+    owner = trainer._logger_connector
+    return owner, {
+        name: vars(owner)[name] for name in ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+    }
+
+
 def _loop(trainer: Trainer, stage: str) -> Any:
     return {
         "train": trainer.fit_loop,

@@ -155,6 +155,26 @@ def without_collectives(trainer: Trainer, error: type[Exception]) -> Patch:
     return _alone(trainer, {name: partial(refuse, name) for name in _COLLECTIVES})
 
 
+class _WatchedMetrics(dict[str, Any]):
+    def __init__(self, metrics: dict[str, Any], see: Callable[[str], None]) -> None:
+        super().__init__(metrics)
+        self._see = see
+
+    def __getitem__(self, key: str) -> Any:
+        self._see(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._see(key)
+        return super().get(key, default)
+
+
+def watch_reads_of_logs(trainer: Trainer, see: Callable[[str], None]) -> Patch:
+    """Call ``see(key)`` when a value is read from ``trainer.callback_metrics`` or its like."""
+    owner, tables = _lightning.metric_tables(trainer)
+    return patch_attributes(owner, **{name: _WatchedMetrics(table, see) for name, table in tables.items()})
+
+
 def as_one_rank(trainer: Trainer) -> Patch:
     """Metrics stay local, and other collectives act as if this rank were the only one."""
 

@@ -17,6 +17,7 @@ from lightning_persample.data._micro_batches import MicroBatch
 from lightning_persample.data._samples import blank, copied
 from lightning_persample.distributed._sum import average_gradients
 from lightning_persample.gradients._objective import Objective, dry_run
+from lightning_persample.gradients.trace._findings import calling_place
 from lightning_persample.gradients.trace._tracer import definition
 from lightning_persample.model._generators import GeneratorStates
 from lightning_persample.model._held import HeldState
@@ -77,6 +78,7 @@ class PrivateFit:
         self._taken: DrawPosition | None = None
         self._last_step: int | None = None
         self._epoch = -1
+        self._latest_batch: list[Any] = []  # The last one that the transfer hooks were tried on, if any.
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -169,7 +171,9 @@ class PrivateFit:
             with dry_run(), GeneratorStates([self._ranks.device]).put_back(), self._state_held():
                 transfer = partial(_lightning.to_device, self.trainer)
                 name = f"the hook at {definition(hooks[0])}"
-                call_statelessly(transfer, copied(micro.batch), blank(micro.batch), name, [self._ranks.device])
+                stand_ins = [blank(micro.batch, varied=True), *(self._latest_batch or [blank(micro.batch)])]
+                call_statelessly(transfer, copied(micro.batch), stand_ins, name, [self._ranks.device])
+                self._latest_batch = [copied(micro.batch)]
 
     @contextmanager
     def _state_held(self) -> Iterator[None]:
@@ -231,7 +235,7 @@ class PrivateFit:
             if self._epoch != self.trainer.current_epoch:
                 self._epoch = self.trainer.current_epoch
                 training._begin_epoch()
-            with indexed(self._module):
+            with indexed(self._module), _patches.watch_reads_of_logs(self.trainer, self._refuse_raw_log):
                 self._calls.run(work, training._together)
         except PrivacyError:
             self._on_change()
@@ -273,6 +277,10 @@ class PrivateFit:
         if hook not in ("on_train_start", "on_train_epoch_start"):  # These two have no batch to log from.
             self._logged.add(name)
             refuse(_refusals.monitor_problems(self._monitors, hook, [name]) if self._monitors else [])
+
+    def _refuse_raw_log(self, key: str) -> None:
+        if {key, key.removesuffix("_step"), key.removesuffix("_epoch")} & (self._logged | self._calls.logs.names):
+            refuse([f"The step reads '{key}' back from the Trainer at {calling_place()}. {_refusals.RAW_LOG}"])
 
     def disclose_logs(self) -> None:
         """Warn of the keys that training hooks have logged since the last call, and list them in the report."""

@@ -31,6 +31,10 @@ CHANGING_ACCUMULATION = (
     "changes accumulate_grad_batches during the fit, and with it the sample rate that the noise is set for. "
     "Keep it constant, or reload the loader with another batch_size."
 )
+RAW_LOG = (
+    "It was logged from training batches without noise, so through it one item could move the gradients of all later "
+    "ones. Compute the loss from the batch, the weights and public values, such as a validation metric, alone."
+)
 SKIPPED = (
     "A training batch was skipped without running training_step, so this draw is not the one for this step. "
     "An optimizer_step override must always run optimizer_closure."

@@ -1,5 +1,6 @@
 """One call of the loss under a watch or a trace."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -41,8 +42,13 @@ class Call:
 
     @property
     def steering_reads(self) -> list[Read]:
-        """The reads that can have changed the loss: those before it, and those that choose what is returned."""
-        end = self.loss.order if self.loss else 0
+        """The reads that can have changed the loss: those before it, and those that choose what is returned.
+
+        A choice among losses that are computed alike, as by Python's `max`, leaves no mark on the structure. So where
+        the loss has such a twin, later reads count too.
+        """
+        twins = self.loss is not None and self.watch.reads and self.watch.scalars.count(self.loss.structure) > 1
+        end = math.inf if twins else self.loss.order if self.loss else 0
         return [
             read
             for read in self.watch.reads
@@ -90,16 +96,21 @@ class Call:
 
     @property
     def kept_use(self) -> str | None:
-        """Where the loss took in a tensor that holds the data of an earlier call, if it did."""
+        """Where the loss took in a tensor that holds the data of an earlier call, or a number read from one."""
         if self.loss is None or not self.loss.flags & KEPT:
-            return None
+            return next((read.place for read in self.steering_reads if read.value.flags & KEPT), None)
         return next((each.constants[0] for each in self.loss.ancestry() if each.name == "kept"), "the loss")
 
     @property
+    def python_data(self) -> bool:
+        """Whether Python holds some of the data without having read a tensor's values."""
+        return self.collation.python_data or self.watch.counts_data
+
+    @property
     def can_keep_numbers(self) -> bool:
-        """Whether some of the data reached Python in a way that could outlast the call."""
+        """Whether some of the data left the watch's sight in a way that could outlast the call."""
         reads = (read for read in self.watch.reads if read.value.flags & (DATA | KEPT))
-        return self.collation.python_data or any(read.use is not Use.SHOWN for read in reads)
+        return self.python_data or bool(self.watch.hooks) or any(read.use is not Use.SHOWN for read in reads)
 
     def trace(self, loss: Tensor | None, *, backward: bool) -> Trace | None:
         """What the trace found, if this call had one. `backward` runs the custom backward functions for it too."""

@@ -84,9 +84,19 @@ class Collation:
         return len(self.samples)
 
     @cached_property
+    def longest(self) -> dict[tuple[int, int], int]:
+        """The greatest length, for each tensor and axis along which the samples' own tensors differ."""
+        return {
+            (position, axis): max(lengths)
+            for position, alone in enumerate(self.alone)
+            for axis, lengths in enumerate(zip(*{each.shape for each in alone}, strict=True))
+            if len(set(lengths)) > 1
+        }
+
+    @property
     def ragged(self) -> bool:
         """Whether the samples' own tensors differ in shape, so that some were padded or concatenated."""
-        return any(len({each.shape for each in alone}) > 1 for alone in self.alone)
+        return bool(self.longest)
 
     @property
     def key(self) -> Hashable:
@@ -94,18 +104,13 @@ class Collation:
         return (
             frozenset(enumerate(getattr(each, "axis", each) for each in self.accounts)),
             self.unexplained,
-            self.ragged,
+            frozenset(self.longest),
         )
 
     @property
     def shapes(self) -> Hashable:
         """The shapes of the batch, and of the samples in it."""
         return hash((*(tensor.shape for tensor in self.tensors), *(own.shape for alone in self.alone for own in alone)))
-
-    @property
-    def longest(self) -> int:
-        """The most elements that one sample has, with its padding, where the samples differ in size."""
-        return sum(tensor.numel() for tensor in self.tensors) // self.count if self.ragged else 0
 
     @property
     def extents(self) -> frozenset[int]:
@@ -229,4 +234,7 @@ def _same(one: Tensor, other: Any) -> bool:
     if torch.equal(one, other):
         return True
     # Vectorised arithmetic rounds a row differently in a longer batch.
-    return one.is_floating_point() and torch.allclose(one, other, rtol=1e-5, atol=1e-7, equal_nan=True)
+    if not one.is_floating_point():
+        return False
+    scale = float(other.detach().nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(one, other, rtol=1e-5, atol=min(1e-7, 1e-6 * scale), equal_nan=True)

@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
@@ -37,6 +38,7 @@ class Read:
     use: Use
     place: str
     about_padding: bool
+    after_nan: bool = False  # A maximum or minimum was NaN, and so says nothing about the other samples.
 
     @classmethod
     def here(cls, name: str, value: Value, result: Any, order: int, about_padding: bool) -> "Read":
@@ -50,8 +52,9 @@ class Read:
         return cls(name, value, result, order, use, calling_place(), about_padding)
 
     @property
-    def outcome(self) -> bool | None:
-        return self.result if isinstance(self.result, bool) else None
+    def outcome(self) -> Hashable:
+        """`None` unless it is a test."""
+        return ("NaN" if self.after_nan else self.result) if isinstance(self.result, bool) else None
 
 
 @lru_cache(maxsize=16)

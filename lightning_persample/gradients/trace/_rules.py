@@ -217,7 +217,8 @@ def matrix_product(op: Operation) -> Words:
     words = join(rows, [-1]) | join(columns, [-2])
     if several(words).any() and (rows.shape[-1] > 1 or columns.shape[-2] > 1):
         op.reduces(join(rows, [-2]).swapaxes(-1, -2) | join(columns, [-1]), linear=True)
-        if _fixed_zeros(left, rows).any() or _fixed_zeros(right, columns).any():
+        has_zeros = _fixed_zeros(left, rows).any() or _fixed_zeros(right, columns).any()
+        if has_zeros and left.isfinite().all() and right.isfinite().all():  # A zero does not stop a NaN.
             words = _product_of_nonzeros(left, rows, right, columns) | THIS_PASS
     words = words[..., 0] if op.name.endswith("mv") else words
     return union(words, *map(op.of, added))

@@ -1,5 +1,6 @@
 """How each tensor of a call was computed, as far as Python's calls of torch show."""
 
+import copy
 import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 DATA = 1  # Computed from the samples of this call.
 KEPT = 2  # Computed from the samples of an earlier call.
 RANDOM = 4
+SELECTED = 8  # Its shape may depend on the values of the data, as after a boolean mask.
 
 _MOST_STRUCTURES = 1 << 20
 
@@ -30,6 +32,12 @@ class Value:
         self.call = self.order = 0
         self.clean = False  # Set by a trace: no element of its inputs comes from more than one sample.
         self.tensor: weakref.ref[Tensor] | None = None
+
+    def without_inputs(self) -> "Value":
+        """What a later call needs of it. The call that made it may still be asked about its history."""
+        short = copy.copy(self)
+        short.inputs = []
+        return short
 
     def ancestry(self) -> Iterator["Value"]:
         """This value, and each that it was computed from."""
@@ -63,10 +71,11 @@ class Memory:
 
     def begin_call(self) -> None:
         self.calls += 1
-        self.values = {key: value for key, value in self.values.items() if value.tensor and value.tensor() is not None}
-        self.writes = {key: write for key, write in self.writes.items() if not write[1].expired()}
-        for value in (*self.values.values(), *(value for value, _ in self.writes.values())):
-            value.inputs = []
+        alive = [(key, value) for key, value in self.values.items() if value.tensor and value.tensor() is not None]
+        self.values = {key: value.without_inputs() if value.inputs else value for key, value in alive}
+        self.writes = {
+            key: (value.without_inputs(), at) for key, (value, at) in self.writes.items() if not at.expired()
+        }
         if len(self.structures) > _MOST_STRUCTURES:  # No number is used again, so what is forgotten is only new again.
             self._first += len(self.structures)
             self.structures.clear()

@@ -1,5 +1,6 @@
 """Watching every call of the loss cheaply, to tell whether it is of a kind that a trace has covered."""
 
+import math
 import weakref
 import zlib
 from collections.abc import Hashable, Iterable, Sequence
@@ -13,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_persample import _torch
 from lightning_persample.gradients.trace._collation import Collation
-from lightning_persample.gradients.trace._findings import calling_frames, calling_place
+from lightning_persample.gradients.trace._findings import calling_frames, calling_place, package_of
 from lightning_persample.gradients.trace._reads import Read, Use, is_padding_mask
-from lightning_persample.gradients.trace._values import DATA, KEPT, RANDOM, Memory, Value
+from lightning_persample.gradients.trace._values import DATA, KEPT, RANDOM, SELECTED, Memory, Value
 
 
 class _Role(Enum):
@@ -23,10 +24,13 @@ class _Role(Enum):
 
     PLAIN = auto()
     METADATA = auto()  # It touches no element.
-    SIZES = auto()  # Its integers are sizes or positions.
+    SIZES = auto()  # Its integers are sizes, and change no value.
+    POSITIONS = auto()  # Its integers pick elements, so they count unless they are lengths of the batch.
     ARITHMETIC = auto()  # Its integers are operands.
     FROM_PYTHON = auto()
     TEST = auto()
+    EXTREME = auto()
+    SELECTS = auto()  # The shape of its result depends on values.
 
 
 _NAMES = {
@@ -35,15 +39,20 @@ _NAMES = {
     "ndim dtype device layout requires_grad grad_fn is_leaf is_cpu is_cuda is_mps is_xpu is_meta is_sparse is_nested "
     "is_quantized is_mkldnn is_sparse_csr names nbytes itemsize output_nr _version _is_view retains_grad retain_grad "
     "result_type _set_grad_enabled",
-    _Role.SIZES: "view reshape expand broadcast_to repeat tile unflatten narrow split split_with_sizes getitem setitem "
-    "pad as_strided zeros ones empty full eye arange rand randn new_zeros new_ones new_empty new_full resize "
-    "multi_head_attention_forward interpolate ctc_loss",
+    _Role.SIZES: "view reshape expand broadcast_to repeat tile unflatten split split_with_sizes pad as_strided zeros "
+    "ones empty full eye arange rand randn new_zeros new_ones new_empty new_full resize multi_head_attention_forward "
+    "interpolate ctc_loss",
+    _Role.POSITIONS: "getitem setitem narrow",
     _Role.ARITHMETIC: "add sub mul div truediv true_divide pow rsub radd rmul rdiv rtruediv rpow clamp clip clamp_min "
     "clamp_max where masked_fill fill full_like iadd isub imul itruediv idiv ipow",
     _Role.FROM_PYTHON: "tensor as_tensor asarray new_tensor",
     _Role.TEST: "all any sum",
+    _Role.EXTREME: "max amax min amin",
+    _Role.SELECTS: "unique unique_consecutive nonzero argwhere masked_select bincount",
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
+_SHAPING = (_Role.SIZES, _Role.POSITIONS)
+_SHAPE_READS = frozenset("size shape len numel nelement".split())
 _DRAWS = frozenset(
     "rand randn randint randperm rand_like randn_like randint_like bernoulli normal uniform multinomial "
     "exponential random poisson _standard_gamma _sample_dirichlet".split()
@@ -85,9 +94,14 @@ class Watch(TorchFunctionMode):
         self.reads: list[Read] = []
         self.hooks: list[str] = []  # Where a hook was put on a tensor of the data.
         self.coins = False  # Whether a random draw was read into Python.
+        self.counts_data = False  # Whether the shape of a selection was read into Python.
+        self.scalars: list[int] = []  # The structure of each result that could be returned as the loss.
         self.place = ""  # The first line of the step that called torch.
         self._order = 0
         self._tested: tuple[Value, Tensor] | None = None
+        self._extremes: list[Tensor] = []
+        self._selected = self._nan_extreme = False
+        self._lengths = (collation.extents | {collation.count}) - {0, 1}
 
     def begin(self) -> None:
         """Take the batch's tensors for this call's data."""
@@ -144,6 +158,8 @@ class Watch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, role, in_place, used = describe(func)
         if role is _Role.METADATA:
+            if self._selected and name in _SHAPE_READS and not self.counts_data:
+                self._note_shape_read(args[0])
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
         if not self.place and (frames := calling_frames()):
@@ -161,6 +177,8 @@ class Watch(TorchFunctionMode):
         flags = RANDOM if name in _DRAWS else 0
         for each in inputs:
             flags |= each.flags
+        if flags & DATA and (role is _Role.SELECTS or (name in ("getitem", "where") and _selects(name, args))):
+            flags, self._selected = flags | SELECTED, True
         if name == "data_ptr" and not flags and type(args[0]) in (Tensor, nn.Parameter):
             return _torch.address_for_reading(args[0])
         if name in ("resize", "resize_as"):
@@ -176,11 +194,13 @@ class Watch(TorchFunctionMode):
             if role is _Role.FROM_PYTHON and not inputs:
                 self._keep(result, self._from_python(name, result, 0))
             elif not args or result is not args[0]:
-                if role is _Role.SIZES and flags & DATA:
+                if role in _SHAPING and flags & DATA:
                     form.append(self._rows(args[0], result))
                 value = self._keep(result, self._computed(result, name, form, flags, inputs, constants))
                 if role is _Role.TEST and not result.ndim:
                     self._tested = value, args[0]
+                elif role is _Role.EXTREME and not result.ndim and result.is_floating_point():
+                    self._extremes.append(result)
         elif _holds_tensors(result):
             for position, each in enumerate(result):
                 if isinstance(each, Tensor):
@@ -193,6 +213,10 @@ class Watch(TorchFunctionMode):
     def _call(self, name: str, function: Any, args: Any, kwargs: Any, inputs: list[Value]) -> Any:
         return function(*args, **kwargs)
 
+    def _note_shape_read(self, tensor: Any) -> None:
+        if isinstance(tensor, Tensor) and self.value_of(tensor).flags & SELECTED:
+            self.counts_data = not any(package_of(frame) == "torchmetrics" for frame in calling_frames())
+
     def _scan(
         self, given: Iterable[Any], role: _Role, inputs: list[Value], form: list[Any], constants: list[Any]
     ) -> None:
@@ -202,11 +226,13 @@ class Watch(TorchFunctionMode):
             if kind is int:
                 if role is _Role.ARITHMETIC:
                     constants.append(each)
+                elif role is _Role.POSITIONS:
+                    constants += () if each in self._lengths else (each,)
                 elif role is not _Role.SIZES:
                     form.append(each)
             elif isinstance(each, Tensor):
                 value = self.value_of(each)
-                as_number = role is _Role.SIZES and not each.ndim and (inputs or form[0] == "arange")
+                as_number = role in _SHAPING and not each.ndim and (inputs or form[0] == "arange")
                 if as_number and value.flags & DATA and each.dtype in (torch.int32, torch.int64):
                     self._read("a size or an index", value, int(each))
                 else:
@@ -238,7 +264,10 @@ class Watch(TorchFunctionMode):
         shape = (*form, result.requires_grad, *(() if not constants or result.is_floating_point() else constants))
         # As text, since -1 and -2 have the same hash.
         numbers = hash((repr(constants) if constants else None, *[each.numbers for each in inputs]))
-        return Value(name, self.memory.number(shape), numbers, flags, inputs, constants)
+        structure = self.memory.number(shape)
+        if result.ndim < 2 and result.requires_grad:
+            self.scalars.append(structure)
+        return Value(name, structure, numbers, flags, inputs, constants)
 
     def _write(
         self, target: Tensor, name: str, form: list[Any], flags: int, inputs: list[Value], constants: list[Any]
@@ -260,6 +289,9 @@ class Watch(TorchFunctionMode):
         else:
             read = Read.here(name, value, result, self._order, about_padding=False)
             read.about_padding = read.use is not Use.SHOWN and self._about_padding(value, result)
+            while self._extremes and type(result) is bool:
+                self._nan_extreme |= math.isnan(self._extremes.pop().detach())
+            read.after_nan = self._nan_extreme
             self.reads.append(read)
             if replies := self._replies.get((name, read.place)):
                 read.result = replies.pop()
@@ -278,7 +310,15 @@ class Watch(TorchFunctionMode):
 
 
 def _union(values: Sequence[Value]) -> int:
-    return sum(flag for flag in (DATA, KEPT, RANDOM) if any(value.flags & flag for value in values))
+    return sum(flag for flag in (DATA, KEPT, RANDOM, SELECTED) if any(value.flags & flag for value in values))
+
+
+def _selects(name: str, args: Any) -> bool:
+    """Whether it is `torch.where(mask)`, or an index with a boolean mask in it."""
+    if name == "where":
+        return len(args) == 1
+    index = args[1] if type(args[1]) is tuple else (args[1],)
+    return any(isinstance(each, Tensor) and each.dtype == torch.bool for each in index)
 
 
 def _holds_tensors(value: Any) -> bool:

@@ -6,6 +6,7 @@ when it takes a Python number that fixed items do not get.
 """
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -56,7 +57,8 @@ class Coverage:
         self._max_count = max_count
         self._covered: dict[Hashable, Covered] = {}
         self._compared: set[Hashable] = set()
-        self._comparisons = self._most_samples = self._longest = 0
+        self._comparisons = self._most_samples = 0
+        self._longest = Counter[tuple[int, int]]()
 
     def of(self, recorded: RecordedPass) -> Covered | None:
         return self._covered.get(recorded.key)
@@ -69,7 +71,8 @@ class Coverage:
 
     def is_larger(self, recorded: RecordedPass) -> bool:
         """Whether it has more samples, or more padding, than any pass that was compared."""
-        return len(recorded.samples) > self._most_samples or recorded.call.collation.longest > self._longest
+        longer = any(length > self._longest[axis] for axis, length in recorded.call.collation.longest.items())
+        return longer or len(recorded.samples) > self._most_samples
 
     def needs_comparison(self, recorded: RecordedPass, numbers: Numbers) -> bool:
         """Given a traced pass whose structure or numbers are new."""
@@ -79,11 +82,12 @@ class Coverage:
     def note_comparison(self, recorded: RecordedPass, numbers: Numbers) -> None:
         features = _features(recorded) | numbers
         if not features <= self._compared:  # The larger passes did not hold what is new.
-            self._most_samples = self._longest = 0
+            self._most_samples = 0
+            self._longest.clear()
         self._compared |= features
         self._comparisons += 1
         self._most_samples = max(self._most_samples, len(recorded.samples))
-        self._longest = max(self._longest, recorded.call.collation.longest)
+        self._longest |= Counter(recorded.call.collation.longest)
 
     def knows(self, numbers: Numbers) -> bool:
         """Whether new values of these numbers need no comparison."""
@@ -103,7 +107,7 @@ class Coverage:
                 )
         # Shapes cannot explain a number that has changed while they have not.
         same_shapes = covered is not None and call.collation.shapes in covered.signatures.values()
-        if Source.SHAPES in found.values() and (call.collation.python_data or same_shapes):
+        if Source.SHAPES in found.values() and (call.python_data or same_shapes):
             few = pick(self.items, recorder.objective.collate_fn, min(3, self._max_count)) or self.items[:1]
             for constant in found.keys() - recorder.dry(few).call.constants:
                 found[constant] = Source.DATA if found[constant] is Source.SHAPES else found[constant]

@@ -4,6 +4,7 @@ A tensor that holds an earlier call's data is seen by the watch when it reaches 
 followed, so where a step could keep any, a fixed item is run again between its calls, and must compute the same.
 """
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 
 from lightning_persample.data._micro_batches import collate
-from lightning_persample.data._samples import blank, copied
+from lightning_persample.data._samples import blank, copied, extents
 from lightning_persample.gradients._objective import Objective, dry_run
 from lightning_persample.gradients.graph._forward import plain_operations
 from lightning_persample.gradients.trace._call import Call
@@ -56,6 +57,7 @@ class KeptState:
         self._changing: list[str] = []  # The names of the plain attributes that a call changes.
         self._start: tuple[Snapshot, _Probe] | None = None
         self._signatures: set[Hashable] = set()
+        self._sizes: dict[tuple[int, int], tuple[float, int]] = {}  # The range of each axis of each part of a batch.
 
     @contextmanager
     def first_calls(self, objective: Objective) -> Iterator[None]:
@@ -104,8 +106,15 @@ class KeptState:
         self._start, self._signatures = None, set()
         self._counters = {place: getattr(*place) for place in self._counters}
 
-    def before_call(self, objective: Objective) -> None:
-        if self.compares and self._start is None:
+    def before_call(self, objective: Objective, batch: Any) -> None:
+        """A batch's sizes are Python numbers too, and a step may keep the greatest or the least that it has met."""
+        unusual = False
+        for position, extent in enumerate(extents(batch)):
+            for axis, length in enumerate(extent):
+                least, most = known = self._sizes.get((position, axis), (math.inf, 0))
+                self._sizes[position, axis] = min(least, length), max(most, length)
+                unusual |= self._sizes[position, axis] != known
+        if (self.compares or unusual) and self._start is None:
             self._start = Snapshot(objective.model, generators=False), self._probe(objective)
 
     def after_call(self, objective: Objective, call: Call, samples: Sequence[Any], generators: GeneratorStates) -> None:
@@ -177,8 +186,9 @@ class KeptState:
         refuse(
             [
                 f"{type(objective.model).__name__} gives a sample a loss that depends on the samples before it, so one "
-                f"item can move the gradients of many: {how}. Keep no queue, hidden state, running statistic or count "
-                "of calls that the loss uses: compute it from the batch, the weights and public values alone."
+                f"item can move the gradients of many: {how}. Keep no queue, hidden state, running statistic, count "
+                "of calls or random generator of your own that the loss uses: compute it from the batch, the weights, "
+                "public values and the global generators alone."
             ]
         )
 

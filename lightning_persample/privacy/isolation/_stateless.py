@@ -14,20 +14,28 @@ from lightning_persample.gradients.trace._tracer import definition
 from lightning_persample.model._generators import GeneratorStates
 from lightning_persample.privacy._errors import refuse
 
+_KEPT_SAMPLES = 2
+
 
 def call_statelessly(
-    function: Callable[[Any], Any], given: Any, stand_in: Any, name: str, devices: Sequence[Any] = ()
+    function: Callable[[Any], Any], given: Any, stand_ins: Sequence[Any], name: str, devices: Sequence[Any] = ()
 ) -> Any:
-    """`function(given)`, refused if it changes what the function makes of `stand_in`, which holds no data."""
+    """`function(given)`, refused if it changes what the function makes of `stand_ins`.
+
+    Each of them is made up, or has been through the function already. So it leaves no state that hides another's.
+    """
     generators = GeneratorStates(devices)
 
-    def probe() -> Any:
+    def result_for(stand_in: Any) -> Any:
         with GeneratorStates(devices).put_back():
             generators.restore()
             try:
                 return copied(function(copied(stand_in)))
             except Exception:  # Not every function takes made-up data.
                 return None
+
+    def probe() -> list[Any]:
+        return list(map(result_for, stand_ins))
 
     before, result, after = probe(), function(given), probe()
     # One with a random generator of its own never repeats itself, and so cannot be compared.
@@ -41,9 +49,10 @@ def call_statelessly(
     return result
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _StatelessCollate:
     func: Collate
+    latest: list[Any] | None = None  # A few samples of the last call.
 
     @property
     def __name__(self) -> str:
@@ -52,8 +61,14 @@ class _StatelessCollate:
     def __call__(self, samples: list[Any]) -> Any:
         if is_dry_run() or not samples:
             return self.func(samples)
+        if self.latest is None and len(samples) > 1:
+            with GeneratorStates().put_back():
+                self([copied(samples[0])])
         name = f"the collate function at {definition(self.func)}"
-        return call_statelessly(self.func, samples, [blank(samples[0])], name)
+        stand_ins = [[blank(samples[0], varied=True)], self.latest or [blank(samples[0])]]
+        latest, batch = copied(samples[:_KEPT_SAMPLES]), call_statelessly(self.func, samples, stand_ins, name)
+        self.latest = latest
+        return batch
 
 
 def stateless(collate_fn: Collate) -> Collate:

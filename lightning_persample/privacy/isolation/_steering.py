@@ -3,26 +3,35 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
+from lightning_persample.gradients.trace._call import Call
 from lightning_persample.gradients.trace._reads import Read, Use
-from lightning_persample.privacy.isolation._recorder import RecordedPass, Recorder
+from lightning_persample.model._generators import GeneratorStates
+from lightning_persample.privacy.isolation._recorder import Recorder
 
 
-def steering_read(recorder: Recorder, recorded: RecordedPass, earlier: Sequence[Read]) -> Read | None:
-    """A read because of which this pass differs from an earlier one, whose harmless reads were `earlier`.
+def steering_read(
+    recorder: Recorder, call: Call, samples: Sequence[Any], start: GeneratorStates, earlier: Sequence[Read]
+) -> Read | None:
+    """A read because of which this call differs from an earlier one, whose harmless reads were `earlier`.
 
     The pass is made again with the values that were read then. A value that is not finite is let pass, as the samples
     behind it add nothing in any case.
     """
     places = {read.place for read in earlier}
-    reads = [read for read in recorded.call.watch.reads if read.place in places]
-    if not reads or not all(math.isfinite(read.result) for read in reads if isinstance(read.result, float)):
+    reads = [read for read in call.watch.reads if read.place in places]
+    if not reads or not all_finite(reads):
         return None
     with suppress(Exception):  # The old values need not fit this batch.
-        own, old = (recorder.dry(recorded.samples, recorded.generators, replies=each).call for each in (reads, earlier))
+        own, old = (recorder.dry(samples, start, replies=each).call for each in (reads, earlier))
         if own.signature != old.signature:
             return next((read for read in reads if read.use is not Use.SHOWN), reads[0])
     return None
+
+
+def all_finite(reads: Sequence[Read]) -> bool:
+    return all(math.isfinite(read.result) for read in reads if isinstance(read.result, float))
 
 
 def steering_problem(read: Read) -> str:

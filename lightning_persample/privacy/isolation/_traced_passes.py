@@ -6,7 +6,7 @@ its full size, and made again from the same random state.
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -26,7 +26,7 @@ from lightning_persample.gradients.graph._forward import Forward
 from lightning_persample.gradients.trace._call import Call
 from lightning_persample.gradients.trace._collation import Collation
 from lightning_persample.gradients.trace._findings import Finding, Kind
-from lightning_persample.gradients.trace._reads import Read
+from lightning_persample.gradients.trace._reads import Read, Use
 from lightning_persample.gradients.trace._tracer import Trace
 from lightning_persample.gradients.trace._values import Memory
 from lightning_persample.model._generators import GeneratorStates
@@ -36,7 +36,7 @@ from lightning_persample.privacy._errors import refuse
 from lightning_persample.privacy.isolation._coverage import Coverage, Covered, Source
 from lightning_persample.privacy.isolation._kept_state import KeptState
 from lightning_persample.privacy.isolation._recorder import RecordedPass, Recorder, generators_of
-from lightning_persample.privacy.isolation._steering import steering_problem, steering_read
+from lightning_persample.privacy.isolation._steering import all_finite, steering_problem, steering_read
 
 _TRACED_SAMPLES = 4
 
@@ -62,6 +62,9 @@ class TracedPasses(Passes):
         self._placements: dict[bool, list[Any]] = {}
         self._unfinished: tuple[Objective, Call, Sequence[Any], GeneratorStates] | None = None
         self._warned: set[str] = set()
+        self._cleared: CheckedGraph | None = None  # Set once a check has let samples go to the graph method.
+        self._was_alone = False
+        self._unsteered: set[Hashable] = set()  # The signatures of calls on the loop that no late read has steered.
 
     def begin_fit(self, items: Sequence[Any], holding: Callable[[], Any]) -> None:
         """Take these fixed items of the dataset for dry runs."""
@@ -69,15 +72,17 @@ class TracedPasses(Passes):
         self.state = KeptState(self._memory, [items[0], *items[1:][-1:]], holding)
 
     def alone(self, objective: Objective, rows: Sequence[Any], batch: Any) -> Tensor | None:
-        self.state.before_call(objective)
         batch = collate(objective.collate_fn, rows) if batch is NOT_COLLATED else batch
+        self.state.before_call(objective, batch)
         call = Call.watching(self._memory, Collation.of_one(rows, batch))
         self._unfinished = objective, call, rows, generators_of(objective)
+        self._was_alone = True
         return loss_of_rows(objective, rows, batch, watched=call.watched(objective))
 
     def together(self, objective: Objective, graph: CheckedGraph, samples: Sequence[Any], batch: Any) -> Forward | None:
         recorder = Recorder(objective, graph, self._memory, self._placements)
-        self.state.before_call(objective)
+        self.state.before_call(objective, batch)
+        self._was_alone = False
         # Where most passes need a trace, it is cheaper to trace the real one than to make each three times.
         recorded = recorder.run(samples, batch, traced=sum(self._needed_a_trace) > 1)
         self._unfinished = objective, recorded.call, samples, recorded.generators_in_step
@@ -110,6 +115,8 @@ class TracedPasses(Passes):
         unfinished, self._unfinished = self._unfinished, None
         if unfinished is not None:
             self.state.after_call(*unfinished)
+            if self._was_alone and self._cleared is not None:
+                self._refuse_steering_alone(self._cleared, *unfinished)
 
     def check(self, objective: Objective, graph: CheckedGraph, samples: Sequence[Any]) -> None:
         recorder, items = Recorder(objective, graph, self._memory, self._placements), self._coverage.items
@@ -131,6 +138,7 @@ class TracedPasses(Passes):
                 refuse([f"Steps that have been taken may not have kept the bound: {failure.cause}. {failure.remedy}"])
             raise
         self._look_for_shared_draws(objective, traced)
+        self._cleared = graph
 
     def _admit(self, recorder: Recorder, recorded: RecordedPass) -> Covered | None:
         """What is known of this pass, or `None` if it needs a closer look."""
@@ -217,9 +225,25 @@ class TracedPasses(Passes):
             raise shared_draw(f" (in the step at {traced.call.watch.place})")
 
     def _refuse_steering(self, recorder: Recorder, recorded: RecordedPass) -> None:
-        if (read := steering_read(recorder, recorded, self._harmless_reads)) is not None:
+        self._refuse(
+            steering_read(recorder, recorded.call, recorded.samples, recorded.generators, self._harmless_reads)
+        )
+
+    def _refuse_steering_alone(
+        self, graph: CheckedGraph, objective: Objective, call: Call, rows: Sequence[Any], start: GeneratorStates
+    ) -> None:
+        """One rare item can send others to the loop, where a read that their batch's mean passed may stop them."""
+        if call.signature in self._unsteered or all(read.use is Use.SHOWN for read in self._harmless_reads):
+            return
+        recorder = Recorder(objective, graph, self._memory, self._placements)
+        self._refuse(steering_read(recorder, call, rows, start, self._harmless_reads))
+        if all_finite(call.watch.reads):
+            self._unsteered.add(call.signature)
+
+    def _refuse(self, steering: Read | None) -> None:
+        if steering is not None:
             self.unsound = self.used
-            refuse([steering_problem(read)])
+            refuse([steering_problem(steering)])
 
     def _warn_of(self, branch: Finding) -> None:
         if branch.place not in self._warned:
