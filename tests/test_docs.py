@@ -40,3 +40,16 @@ def test_links_lead_to_files_and_the_readme_lists_every_page():
     }
     assert [target for targets in linked.values() for target in targets if not target.exists()] == []
     assert set(PAGES[1:]) <= linked[PAGES[0]]
+
+
+def test_links_to_sections_lead_to_headings():
+    def sections(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = [
+        (page.parent / target if target else page, section)
+        for page in PAGES
+        for target, section in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text(encoding="utf-8"))
+    ]
+    assert links and [(page.name, section) for page, section in links if section not in sections(page)] == []

@@ -23,7 +23,7 @@ def create_workspace(
         import wandb_workspaces.workspaces as views
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            "create_workspace needs wandb-workspaces: pip install 'lightning-persample[workspace]'"
+            "create_workspace needs wandb-workspaces: pip install '.[workspace]' in the clone"
         ) from error
 
     def over_steps(title: str, *y: str, log_y: bool = False, pattern: str | None = None) -> panels.LinePlot:

@@ -38,9 +38,9 @@ def load_report(path: str | os.PathLike[str], delta: float | None) -> PrivacyRep
 
 def _of_checkpoint(path: Path, delta: float | None) -> PrivacyReport:
     checkpoint = read_checkpoint(path)
-    report = _of_state(path, _state_in(path, checkpoint), delta)
-    weights = checkpoint.get("state_dict")
-    return replace(report, weights_hash=weights_hash(weights)) if isinstance(weights, Mapping) else report
+    state, weights = _state_in(path, checkpoint), checkpoint.get("state_dict")
+    report, has_weights = _of_state(path, state, delta), isinstance(weights, Mapping) and weights is not state
+    return replace(report, weights_hash=weights_hash(weights)) if has_weights else report
 
 
 def _state_in(path: Path, checkpoint: Any) -> Any:
