@@ -17,6 +17,7 @@ from lightning_persample.gradients.forms._precision import full_precision, wide
 from lightning_persample.gradients.forms._stacked import Stack, Stacked
 
 _MOST_PADDING = 1.75  # Padded rows over real rows, in one bucket.
+_WIDE_ROW = 2**20  # From this many elements a row, padding costs more than the calls for a bucket of each size.
 
 
 class RowGroups:
@@ -30,6 +31,7 @@ class RowGroups:
         self._start, self._length = start, sum(sizes)
         self._count = count or self._length
         self._slots: dict[int, tuple[Tensor, Tensor]] = {}
+        self._buckets: dict[float, list[RowGroups]] = {}
 
     @cached_property
     def lengths(self) -> Tensor:
@@ -41,14 +43,18 @@ class RowGroups:
         """Each row's group."""
         return self._on_device(np.arange(len(self.sizes)).repeat(self.sizes))
 
-    @cached_property
-    def buckets(self) -> list["RowGroups"]:
+    def buckets(self, most_padding: float) -> list["RowGroups"]:
         """Runs of groups that are near enough in size to be padded to one. They are few if the largest come first."""
+        if most_padding not in self._buckets:
+            self._buckets[most_padding] = self._find_buckets(most_padding)
+        return self._buckets[most_padding]
+
+    def _find_buckets(self, most_padding: float) -> list["RowGroups"]:
         runs: list[list[int]] = [[]]
         largest = real = 0
         for size in self.sizes:
             largest, real = max(largest, size), real + size
-            if largest * (len(runs[-1]) + 1) > _MOST_PADDING * real:
+            if largest * (len(runs[-1]) + 1) > most_padding * real:
                 runs.append([])
                 largest = real = size
             runs[-1].append(size)
@@ -98,17 +104,19 @@ class RowGroups:
 
 @dataclass
 class Summed(Form):
-    """Each group's sum of the gradients of its `rows`, as one form in `parts` for each bucket of `groups`."""
+    """Each group's sum of the gradients of its `rows`, as one form in `parts` for each of the `buckets`."""
 
     rows: Form
     groups: RowGroups
+    buckets: list[RowGroups]
     parts: list[Form]
 
     @classmethod
     def of(cls, rows: Form, groups: RowGroups) -> Form:
         if isinstance(rows, (Dense, Common)):
             return _sum(rows, groups)
-        return cls(rows, groups, [_sum(rows, bucket) for bucket in groups.buckets])
+        buckets = groups.buckets(1 if _has_wide_rows(rows) else _MOST_PADDING)
+        return cls(rows, groups, buckets, [_sum(rows, bucket) for bucket in buckets])
 
     @property
     def label(self) -> str:  # type: ignore[override]
@@ -164,7 +172,7 @@ class Summed(Form):
         return sum(others, first)
 
     def _by_bucket(self, weights: Tensor) -> Sequence[Tensor]:
-        return weights.split([len(bucket.sizes) for bucket in self.groups.buckets], -1)
+        return weights.split([len(bucket.sizes) for bucket in self.buckets], -1)
 
     def _joined(self, by_part: list[Tensor]) -> Tensor:
         if len(by_part) == 1:
@@ -196,6 +204,13 @@ def _as_terms(factor: Tensor) -> Tensor:
     """`[B, rows, G, T, n]` to `[B, G, rows * T, n]`."""
     count, rows, blocks, terms, width = factor.shape
     return (factor if blocks == 1 else factor.transpose(1, 2)).reshape(count, blocks, rows * terms, width)
+
+
+def _has_wide_rows(form: Form) -> bool:
+    """As a language model's head has, with a gradient for each token and word."""
+    if isinstance(form, Combined):
+        return any(_has_wide_rows(use) for _, use in form.uses)
+    return isinstance(form, Factored) and form.left.numel() + form.right.numel() >= _WIDE_ROW * len(form)
 
 
 def _is_factored(form: Form) -> bool:

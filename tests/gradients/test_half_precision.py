@@ -131,3 +131,22 @@ def test_the_precision_that_the_user_chose_is_left_as_it_was():
         assert (torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32) == ("high", before)
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("dtype", [None, *HALVES], ids=str)
+def test_a_tied_head_that_is_multiplied_out_keeps_the_bound_where_its_uses_cancel(dtype):
+    table = nn.Embedding(3000, 64).to(DEVICE)
+
+    def loss(batch):
+        ids, states, opposed = (part.to(DEVICE) for part in batch)
+        with torch.autocast(table.weight.device.type, dtype, enabled=dtype is not None):
+            head = F.linear(states, table.weight).float().gather(2, ids[..., None])
+        return head.sum((1, 2)) - (table(ids) * states * opposed).sum((1, 2))
+
+    engine = PerSampleEngine(table, loss)
+    for shares in [-1.0, 0.3, 2.0], [-1.0, 0.9, 0.999]:
+        samples = [(torch.randint(3000, (400,)), torch.randn(400, 64), torch.full((1, 1), each)) for each in shares]
+        grads = engine(samples)
+        for own in torch.eye(3, device=DEVICE):
+            assert 0.99 <= flat(grads.weighted_sum(own / grads.norms()), 0).norm() <= 1 + 1e-4
+        assert "dense" in engine.explain() and "rows" in engine.explain() and "at a time" not in engine.explain()

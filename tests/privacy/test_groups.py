@@ -148,6 +148,14 @@ def test_speed_settings_do_not_change_the_result(options):
     assert_as_by_hand(net.double(), data, IDS, CASES["sum"][1], **options)
 
 
+def test_long_rows_through_a_tied_head_with_many_words():
+    """The smallest groups keep their factors, and the others are multiplied out."""
+    ids, net = np.repeat(range(5), [1, 3, 1, 2, 2]), nn.Sequential(nn.Embedding(20_000, 160), nn.Linear(160, 20_000))
+    net[1].weight = net[0].weight
+    data = TensorDataset(*torch.randint(20_000, (2, len(ids), 54)))
+    assert assert_as_by_hand(net.double(), data, ids, next_token).isolation == "traced"
+
+
 def test_groups_of_all_sizes_share_one_pass():
     (net, data), calls = small(), []
     training = PrivateTraining(

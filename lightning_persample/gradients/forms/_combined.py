@@ -167,7 +167,9 @@ def _has_formula(one: Use, other: Use) -> bool:
     if _apart(one[0], other[0]) or isinstance(one[1], Common) or isinstance(other[1], Common):
         return True
     return any(
-        isinstance(table, Rows) and isinstance(matrix, Factored) and matrix.shape == (1, *table.shape)
+        isinstance(table, Rows)
+        and isinstance(matrix, (Factored, Dense))
+        and matrix.shape in (table.shape, (1, *table.shape))
         for table, matrix in ((one[1], other[1]), (other[1], one[1]))
     ) and (one[0].squeezed() == other[0].squeezed())
 
@@ -181,4 +183,8 @@ def _cross_term(one: Use, other: Use) -> Tensor:
         left, right = second.left[:, 0], second.right[:, 0]
         picked = left.gather(2, first.indices[:, None].expand(-1, left.shape[1], -1))
         return exact_product(right, first.values.mT).mul_(picked).sum((1, 2))
+    if isinstance(first, Rows) and isinstance(second, Dense):
+        matrices = second.values if second.shape == first.shape else second.values[:, 0]
+        picked = matrices.gather(1, first.indices[..., None].expand(-1, -1, matrices.shape[2]))
+        return (wide(picked) * wide(first.values)).sum((1, 2))
     return _cross_term(other, one)
