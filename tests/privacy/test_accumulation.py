@@ -5,6 +5,7 @@ import torch
 from scipy import stats
 from torch.utils.data import Dataset, default_collate
 
+from lightning_persample import PrivacyError
 from tests.plugin.parts import Counter, loader, private, trainer
 
 CHANCE = 1e-6
@@ -28,6 +29,19 @@ def test_each_item_takes_its_batch_independently():
     places = []
     assert stats.chisquare(run(None, 160).bincount(minlength=8)).pvalue > CHANCE
     assert torch.equal(run(7, 10), run(7, 10))
+
+
+@pytest.mark.parametrize("method", ["auto", "loop"])
+def test_a_number_kept_from_one_batch_for_the_next_is_refused(method):
+    class Keeping(Counter):
+        def training_step(self, batch, batch_idx):
+            largest[batch_idx] = max(largest.get(batch_idx, 0), batch.max().item())
+            return super().training_step(batch) * (1 + (max(largest.values()) == 17))
+
+    largest, dp = {}, private(expected_batch_size=40, method=method)
+    with pytest.raises(PrivacyError, match="depends on the samples before it|reads the data"):
+        items = [*range(10)] * 2 + [17] + [*range(10)] * 2
+        trainer(dp, max_steps=3, accumulate_grad_batches=4).fit(Keeping(18), loader(items))
 
 
 class Seeding(Dataset):

@@ -170,16 +170,18 @@ def test_the_users_generators_are_left_alone_and_the_loss_gets_secret_ones():
     def draws():
         return torch.rand(1).item(), np.random.rand(), random.random()
 
-    model, inside = Net(), []
+    def drawn_in_the_loss():
+        L.seed_everything(0)
+        inside = []
+        train(exact(model, loader(), method="loop"), model, 1, lambda b: inside.extend(draws()) or model.loss(b))
+        assert draws() == untouched
+        return inside
+
+    model = Net()
     L.seed_everything(0)
     untouched = draws()
-    for _ in range(2):
-        L.seed_everything(0)
-        train(exact(model, loader(), method="loop"), model, 1, lambda b: inside.append(draws()) or model.loss(b))
-        assert draws() == untouched
-        inside[-1:] = inside[-1:] * 2
-    *_, last, _ = inside
-    assert inside.count(last) == 2
+    first, second = drawn_in_the_loss(), drawn_in_the_loss()
+    assert set(second[-3:]).isdisjoint(first)
 
 
 def test_the_refusals_of_the_callback():

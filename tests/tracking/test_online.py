@@ -99,5 +99,5 @@ def test_workspace_errors_name_the_fix(monkeypatch):
     with pytest.raises(ValueError, match=r"project .* found ''"):
         create_workspace("team", "")
     monkeypatch.setitem(sys.modules, "wandb_workspaces.workspaces", None)
-    with pytest.raises(ModuleNotFoundError, match=r"lightning-persample\[workspace\]"):
+    with pytest.raises(ModuleNotFoundError, match=r"pip install '\.\[workspace\]'"):
         create_workspace("team", "digits")

@@ -98,13 +98,14 @@ class IsolatedGradients:
         self._passes.state.begin_step()
 
     def of(self, micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatchGradients]:
-        """The gradients of these samples, a few at a time. Drop each before asking for the next."""
+        """The gradients of one batch's samples, a few at a time. Drop each before asking for the next."""
         with self._refusing(), self._guard.holding() as self._held:
             try:
                 for micro in micro_batches:
                     yield from self._runner.parts(micro)
             finally:
                 self._held = None
+        self._passes.state.end_batch(self._runner.objective)
 
     def end_step(self) -> None:
         """Apply the writes that follow from the weights alone, such as spectral norm's."""

@@ -138,10 +138,13 @@ class KeptState:
             if again.numbers != call.numbers:
                 self._refuse(objective, _difference(call, again))
 
-    def end_step(self, objective: Objective) -> None:
-        start, self._start = self._start, None
+    def end_batch(self, objective: Objective) -> None:
+        """Calls are compared within a batch. Between two, public values such as `batch_idx` move on."""
+        start, self._start, self._signatures = self._start, None, set()
         if start is not None:
             self._compare(objective, start[1])
+
+    def end_step(self, objective: Objective) -> None:
         if self._counters:
             with untouched(objective.model):
                 _run(objective, self._memory.afresh(), self._items[:1])
