@@ -1,12 +1,14 @@
 """What isolation, groups of rows and correlated noise each add to a private step."""
 
 from functools import partial
+from itertools import pairwise
 from statistics import median
 from typing import Any
 from unittest import mock
 
 import lightning as L
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 
 from benchmarks.harness import WARM_UP, Stopwatch, fit, private, workload
 from benchmarks.speed import ORDINARY, Table, set_up
@@ -61,12 +63,17 @@ def groups(names: list[str], rounds: int, options: dict[str, Any]) -> Table:
 
 
 def _banded_job(name: str, count: int, options: dict[str, Any], steps: int, watch: Stopwatch) -> float:
-    """The mean seconds of a sample, as draws vary in size. Each is run as one micro-batch."""
+    """The median seconds of a sample, as draws vary in size. Each is run as one micro-batch."""
     torch.manual_seed(0)
     model, loader = workload(name, 40)
     module, _ = set_up(name, ORDINARY, model, loader)
     dp = private(bands=count, micro_batch_size=2 * WORKLOADS[name].batch_size)
-    return sum(fit(module, loader, steps, dp, watch=watch, **options)) / module.samples
+    totals: list[int] = []
+    tally = LambdaCallback(on_train_batch_end=lambda *_: totals.append(module.samples))
+    seconds = fit(module, loader, steps, dp, tally, watch=watch, **options)
+    return median(
+        each / (after - before) for each, (before, after) in zip(seconds, pairwise(totals[WARM_UP - 1 :]), strict=True)
+    )
 
 
 def bands(name: str, rounds: int, options: dict[str, Any]) -> Table:

@@ -22,6 +22,7 @@ from lightning_persample.distributed._exchange import Exchange, all_gather
 from lightning_persample.distributed._placement import Placement
 from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.distributed._sharded_sum import ShardedSum
+from lightning_persample.gradients._memory import return_freed_memory
 from lightning_persample.model._index import ModelIndex
 from lightning_persample.model._sharding import fsdp_modules, local, reshard
 from lightning_persample.model._stand_in import Source, StandIn
@@ -115,6 +116,8 @@ class Sharded(Placement):
         if unit not in self._gathered:
             while sum(self._sizes[each] for each in (unit, *self._gathered)) > self._room:
                 del self._gathered[next(iter(self._gathered))]
+            if self._shards[name].is_cpu:
+                return_freed_memory()
             self._exchange.gather(unit)
         self._gathered[unit] = weights = self._gathered.pop(unit)
         return weights[name]

@@ -1,5 +1,7 @@
-"""Refusing a result that cannot fit, before it is begun."""
+"""How much memory is free, giving freed memory back, and refusing a result that cannot fit."""
 
+import ctypes
+import platform
 from collections.abc import Mapping
 
 import psutil
@@ -15,6 +17,12 @@ def free_memory(device: torch.device) -> int:
         return psutil.virtual_memory().available
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def return_freed_memory() -> None:
+    """Glibc keeps what large CPU tensors have freed. After a check or a gather, it seldom uses that again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def require_room(parameters: Mapping[str, Tensor], count: int, purpose: str) -> None:

@@ -39,7 +39,7 @@ def test_a_number_kept_from_one_batch_for_the_next_is_refused(method):
             return super().training_step(batch) * (1 + (max(largest.values()) == 17))
 
     largest, dp = {}, private(expected_batch_size=40, method=method)
-    with pytest.raises(PrivacyError, match="depends on the samples before it|reads the data"):
+    with pytest.raises(PrivacyError, match=r"depends on the samples before it|reads the data"):
         items = [*range(10)] * 2 + [17] + [*range(10)] * 2
         trainer(dp, max_steps=3, accumulate_grad_batches=4).fit(Keeping(18), loader(items))
 

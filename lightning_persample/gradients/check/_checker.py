@@ -10,6 +10,7 @@ import torch
 from lightning_persample.data._micro_batches import collate
 from lightning_persample.data._samples import copied, differing_leaves, extents, has_uneven_masks, variant
 from lightning_persample.gradients._errors import Mismatch, Unheld, Unplanned, Unsupported
+from lightning_persample.gradients._memory import return_freed_memory
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients.check._comparison import VISIBLE, Run, first_mismatch, roughly_agrees
 from lightning_persample.gradients.check._diagnosis import explained
@@ -77,9 +78,16 @@ class Checker:
         rows = list(dict.fromkeys((len(samples) - 1, 0, len(samples) // 2)))
         if not self.plan.keys:
             return
+        return_freed_memory()
         with suppress(Unplanned, Unsupported), sandbox(objective, USUAL_LEVEL, None) as native:
             run = self._run(native, samples, bool(self.coverage.summed))
-            if run is None or not run.finite or roughly_agrees(native, run, samples, rows):
+            if run is None or not run.finite:
+                return
+            return_freed_memory()
+            sketches = {row: native.sketch_of_row(run.part, row) for row in rows}
+            del run  # A whole micro-batch's forms and an ordinary gradient would not fit where training does.
+            return_freed_memory()
+            if all(roughly_agrees(native, sketch, samples[row]) for row, sketch in sketches.items()):
                 return
         self._check_at(objective, samples, USUAL_LEVEL)
 

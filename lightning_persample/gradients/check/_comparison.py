@@ -68,14 +68,11 @@ def first_mismatch(
     return None
 
 
-def roughly_agrees(sandbox: Sandbox, run: Run, samples: Sequence[Any], rows: Sequence[int]) -> bool:
-    """Whether these rows' gradients are the loop's, as far as the precision of training can tell."""
+def roughly_agrees(sandbox: Sandbox, sketch: Tensor, sample: Any) -> bool:
+    """Whether this is the sketch of the sample's ordinary gradient, as far as the precision of training can tell."""
     tolerance = _IN_HALF_PRECISION if sandbox.ran_in_half_precision else _IN_FULL_PRECISION
-    for row in rows:
-        expected, error = errors_of(sandbox, run.part, [samples[row]], slice(row, row + 1), 1.0)
-        if bool(expected.norm().isfinite() & ~(error.norm() <= tolerance * expected.norm())):
-            return False
-    return not run.outcome.mixed
+    expected = sandbox.sketch([sample])
+    return not expected.norm().isfinite() or bool((sketch - expected).norm() <= tolerance * expected.norm())
 
 
 def errors_of(

@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_persample import _torch
@@ -14,7 +13,14 @@ from lightning_persample.data._samples import copied
 from lightning_persample.gradients._loop import map_gradient
 from lightning_persample.gradients._objective import Objective, dry_run
 from lightning_persample.gradients.check._fixed_randomness import FixedRandomness
-from lightning_persample.gradients.forms._precision import Widened, wide_dtype, widened_parameters, without_tf32
+from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
+from lightning_persample.gradients.forms._precision import (
+    Widened,
+    full_precision,
+    wide_dtype,
+    widened_parameters,
+    without_tf32,
+)
 from lightning_persample.gradients.graph._forward import Forward, plain_operations, run_forward
 from lightning_persample.gradients.trace._call import Call
 from lightning_persample.gradients.trace._collation import Collation
@@ -100,14 +106,31 @@ class Sandbox:
 
     def sketch(self, samples: Sequence[Any]) -> Tensor:
         """That gradient, folded to a bounded length. Folding is linear, so sums and weights survive it."""
-        widths = {name: max(1, min(_SKETCH, p.numel())) for name, p in self.objective.trainable().items()}
+        return self._joined(self.map_gradient(samples, lambda _, gradient: _folded(gradient)))
 
-        def folded(name: str, gradient: Tensor) -> Tensor:
-            padded = F.pad(gradient.flatten(), (0, -gradient.numel() % widths[name]))
-            return padded.view(-1, widths[name]).sum(0, dtype=wide_dtype(gradient.dtype)).cpu().double()
+    def sketch_of_row(self, part: MicroBatchGradients, row: int) -> Tensor:
+        """The same for one row of the graph method's result, from the weighted sum that training uses."""
+        parameters = self.objective.trainable()
 
-        pieces, zeros = self.map_gradient(samples, folded), torch.zeros(_SKETCH, dtype=torch.float64, device="cpu")
-        return torch.cat([pieces.get(name, zeros[:width]) for name, width in widths.items()])
+        def folded(name: str) -> Tensor:
+            like = parameters[name]
+            total = torch.zeros(like.shape, dtype=wide_dtype(like.dtype), device=like.device)
+            part.forms[name].select(slice(row, row + 1)).add_to(total, total.new_ones(1))
+            return _folded(total)
+
+        with _torch.without_dispatch_modes(), full_precision(part.squared_norms.device):
+            return self._joined({name: folded(name) for name in part.forms})
+
+    def _joined(self, pieces: dict[str, Tensor]) -> Tensor:
+        zeros = torch.zeros(_SKETCH, dtype=torch.float64, device="cpu")
+        return torch.cat([pieces.get(name, zeros[: p.numel()]) for name, p in self.objective.trainable().items()])
+
+
+def _folded(gradient: Tensor) -> Tensor:
+    values, whole = gradient.flatten(), gradient.numel() // _SKETCH * _SKETCH
+    total = values[:whole].view(whole // _SKETCH, _SKETCH).sum(0, dtype=wide_dtype(values.dtype))
+    total[: len(values) - whole] += values[whole:]
+    return total[: len(values)].cpu().double()
 
 
 @contextmanager

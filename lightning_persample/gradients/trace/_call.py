@@ -119,4 +119,5 @@ class Call:
         trace = self.watch.trace(loss, self.steering_reads)
         if backward and loss is not None:
             trace.findings += self.watch.backward_findings(loss)
+        self.watch.forget_graph()
         return trace

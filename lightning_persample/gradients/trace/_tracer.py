@@ -197,6 +197,10 @@ class Tracer(Watch):
                 findings.append(Finding(Kind.UNDECIDED, kind(node), f"{code.co_filename}:{code.co_firstlineno}"))
         return findings
 
+    def forget_graph(self) -> None:
+        """Let go of the autograd graph, which holds the pass's activations."""
+        self._edges.clear()
+
     def _keeps_apart(self, node: Any, edges: Any, device: torch.device) -> bool:
         flow, reads, failures = self._flow, len(self.reads), len(self._flow.failures)
         grads: list[Tensor | None] = []
