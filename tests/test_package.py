@@ -109,6 +109,7 @@ def test_lightning_is_patched_in_one_file():
     assert patching == {"_patches.py", "_callback.py"}
 
 
+@pytest.mark.slow
 def test_private_names_of_other_packages_live_in_two_files():
     nodes = [(path, node) for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
     ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)} | {"_replace", "_make", "_getframe"}
@@ -125,6 +126,7 @@ def test_private_names_of_other_packages_live_in_two_files():
     assert {name for name, _ in foreign} == {"_torch.py", "_lightning.py"}, foreign
 
 
+@pytest.mark.slow
 def test_heavy_packages_wait_until_they_are_used():
     """Beyond what Lightning imports by itself."""
     code = "import sys, lightning; old = {*sys.modules}; import lightning_persample; print(*{*sys.modules} - old)"

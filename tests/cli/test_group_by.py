@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 
+@pytest.mark.slow
 def test_ids_come_from_a_file_and_stay_out_of_the_run_folder(command, own):
     np.save("ids.npy", [f"secret-{row // 4}" for row in range(32)])
     outcome = command(*own, "logger=csv", "privacy.group_by={_target_:numpy.load,file:ids.npy}", "privacy.unit=patient")
@@ -11,6 +12,7 @@ def test_ids_come_from_a_file_and_stay_out_of_the_run_folder(command, own):
     assert not any(b"secret-" in path.read_bytes() for path in outcome.folder.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_a_position_names_the_id_in_an_item(command, own):
     report = command(*own, "privacy.group_by=0").json()["report"]
     assert (report["unit"], report["dataset_size"]) == ("group", 32)

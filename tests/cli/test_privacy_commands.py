@@ -12,6 +12,7 @@ RELEASED = Path(__file__).parents[1] / "released" / "e12a5f4"
 PLAN = ["plan", "dataset_size=1e3", "expected_batch_size=400", "delta=1e-5", "epochs=2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("goal", [{"target_epsilon": 3}, {"noise_multiplier": 2}])
 def test_plan_prints_a_row_for_each_batch_size(command, goal):
     outcome = command(*PLAN, *(f"{key}={value}" for key, value in goal.items()))
@@ -25,6 +26,7 @@ def test_plan_prints_a_row_for_each_batch_size(command, goal):
         assert float(on_the_mean) == pytest.approx(plan.noise_multiplier / int(batch), rel=1e-2)
 
 
+@pytest.mark.slow
 def test_plan_takes_bands_and_shows_what_they_gain(command):
     parts = command(*PLAN, "target_epsilon=8", "bands=2").out.split("\n\n")
     settings = {"dataset_size": 1000, "expected_batch_size": 400, "delta": 1e-5, "epochs": 2, "target_epsilon": 8}

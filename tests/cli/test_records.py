@@ -57,6 +57,7 @@ def test_stopped_at_random_moments_it_resumes_and_has_recorded_all_that_it_relea
         json.loads(line, parse_constant=pytest.fail)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()], ids=repr)
 def test_a_save_that_breaks_off_leaves_the_checkpoint_before(command, own, monkeypatch, fault):
     sync, checkpoint = os.fsync, Path("run/checkpoints/last.ckpt")
@@ -89,6 +90,7 @@ def test_a_resume_in_place_that_never_trains_leaves_the_record_as_it_was(command
     assert before.items() <= contents("earlier").items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["earlier", "later"])
 def test_steps_lost_since_the_checkpoint_stay_on_record(command, folder):
     shutil.copytree(RELEASED / "killed", "earlier")  # 7 steps, of which the checkpoint has 6
@@ -124,6 +126,7 @@ def test_a_record_that_cannot_be_read_is_not_replaced(command, text):
     assert contents("run") == {Path("run/summary.json"): text.encode()}
 
 
+@pytest.mark.slow
 def test_a_folder_in_which_nothing_was_trained_can_be_used_again(command, own):
     refused(command(*own, "hydra.run.dir=run", "model.batch_norm=true"), "BatchNorm")
     assert command(*own, "hydra.run.dir=run", "metric=null").status == 0
@@ -153,6 +156,7 @@ def test_a_second_sweep_in_one_folder_is_refused_untouched(command):
     assert contents("sweep") == before
 
 
+@pytest.mark.slow
 def test_jobs_added_to_a_released_sweep_compose_with_all_before_them(command, own):
     shutil.copytree(RELEASED / "sweep", "sweep")
     earlier = read("sweep/sweep.json")
@@ -177,6 +181,7 @@ def test_a_sweep_resumes_in_place_and_counts_the_steps_that_it_repeats(command, 
     assert sweep["composed_epsilon"] == composed_entries([[0.25, 2.0, 20]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [1, 3], ids=["in the fit", "in its last step"])
 def test_sigterm_ends_a_sweep_with_its_own_status(command, own, step):
     run = command("-m", *own, "metric=null", "seed=0,1", f"model.die_at={step}", "+model.die_of=SIGTERM")

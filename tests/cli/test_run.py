@@ -49,6 +49,7 @@ def test_with_no_arguments_it_trains_the_digits_privately(command):
     assert Path(shlex.split(run.out.splitlines()[-1])[2]).is_dir()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
 def test_every_experiment_runs(command, experiment):
     run = command(f"experiment={experiment}", "trainer.max_steps=3", "trainer.limit_val_batches=1", "logger=csv")
@@ -58,6 +59,7 @@ def test_every_experiment_runs(command, experiment):
     assert (run.folder / "csv/metrics.csv").exists()
 
 
+@pytest.mark.slow
 def test_privacy_can_be_turned_off(command):
     run = command("privacy=none", "trainer.max_epochs=1", "logger=tensorboard")
     summary = run.json()
@@ -66,12 +68,14 @@ def test_privacy_can_be_turned_off(command):
     assert list(run.folder.glob("tensorboard/events.*"))
 
 
+@pytest.mark.slow
 def test_away_from_a_terminal_it_writes_a_line_an_epoch(command, own):
     run = command(*own, "trainer.max_epochs=2", "trainer.enable_progress_bar=true", "metric=null", "~seed")
     assert re.findall(r"^Epoch (\d): step (\d), epsilon=\d", run.out, re.MULTILINE) == [("0", "4"), ("1", "8")]
     assert run.status == 0 and "\r" not in run.out + run.err
 
 
+@pytest.mark.slow
 def test_the_console_script_runs_a_users_own_code(own):
     script = Path(sys.executable).with_name("lightning-persample")
     done = subprocess.run([script, *own], capture_output=True, text=True, timeout=300)
@@ -79,6 +83,7 @@ def test_the_console_script_runs_a_users_own_code(own):
     assert re.search(r"val/error = \d\S+ after 4 steps", done.stdout)
 
 
+@pytest.mark.slow
 def test_one_override_goes_online(command, own, monkeypatch, tmp_path):
     with serving(monkeypatch, tmp_path) as server:
         run = command(*own, "logger=wandb", "logger.offline=false")
@@ -86,6 +91,7 @@ def test_one_override_goes_online(command, own, monkeypatch, tmp_path):
     assert "wandb sync" not in run.out
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*seed")
 def test_the_secret_seed_repeats_a_run_through_a_resume_and_is_stored_nowhere(command, own):
     assert not torch.equal(weights(command(*own).folder), weights(command(*own).folder))
@@ -98,6 +104,7 @@ def test_the_secret_seed_repeats_a_run_through_a_resume_and_is_stored_nowhere(co
     assert not [path for path in whole.folder.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_a_failed_run_records_what_it_spent_and_resumes_within_its_target(command, own):
     arguments = [*own, "trainer.max_epochs=2", "privacy.noise_multiplier=null", "privacy.target_epsilon=2"]
     broken = command(*arguments, "model.fail_at=6")
@@ -107,6 +114,7 @@ def test_a_failed_run_records_what_it_spent_and_resumes_within_its_target(comman
     assert resumed["steps"] == 8 and 1.9 < resumed["epsilon"] <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [

@@ -26,6 +26,7 @@ def in_a_process(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=600)
 
 
+@pytest.mark.slow
 def test_a_sweep_over_epsilon(command, drawn):
     run = command("-m", "privacy.target_epsilon=1,8", "trainer.max_epochs=2")
     jobs = [run.json(f"{job}/summary.json") for job in range(2)]
@@ -40,6 +41,7 @@ def test_a_sweep_over_epsilon(command, drawn):
     assert [float(row["val/accuracy"]) for row in rows] == [job["val/accuracy"] for job in jobs]
 
 
+@pytest.mark.slow
 def test_failed_jobs_lose_no_results_and_their_steps_count(command, own):
     run = command("-m", *own, "++model.fail_at=2,null", "model.batch_norm=true,false")
     sweep = run.json("sweep.json")
@@ -77,6 +79,7 @@ def test_optuna_goes_on_after_a_failed_job(command, own, direction):
     assert "model.fail_at: 99" in (run.folder / "optimization_results.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_one_job_without_noise_voids_the_sweeps_guarantee(command, own):
     run = command(
         "-m",
@@ -91,6 +94,7 @@ def test_one_job_without_noise_voids_the_sweeps_guarantee(command, own):
     assert run.status == 0 and run.json("sweep.json")["composed_epsilon"] is None and "no privacy guarantee" in run.out
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*seed")
 def test_seeded_jobs_do_not_share_their_noise(command, own):
     os.environ["LIGHTNING_PERSAMPLE_SEED"] = "5"
@@ -102,11 +106,13 @@ def test_seeded_jobs_do_not_share_their_noise(command, own):
     assert not torch.equal(a, b) and torch.equal(b, c)
 
 
+@pytest.mark.slow
 def test_ranks_that_would_rerun_the_sweep_are_refused(command, own):
     run = command("-m", *own, "trainer.devices=2", "trainer.strategy=ddp_find_unused_parameters_true")
     assert run.status == 1 and "start its own processes" in run.err
 
 
+@pytest.mark.slow
 def test_optuna_on_two_devices_gives_both_ranks_one_trial(own):
     pytest.importorskip("optuna")
     search = [
@@ -125,6 +131,7 @@ def test_optuna_on_two_devices_gives_both_ranks_one_trial(own):
     assert f"best_value: {best}" in (folder / "optimization_results.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_a_killed_job_counts_and_the_sweep_goes_on(own):
     done = in_a_process("-m", *own, "trainer.strategy=ddp_spawn", "model.die_at=3,null")
     sweep = json.loads(next(Path("multirun").glob("*/*/sweep.json")).read_text())
@@ -144,6 +151,7 @@ def bags_on_two_processes(count, *arguments):
     return summary, read_run(folder)
 
 
+@pytest.mark.slow
 def test_private_bags_on_two_processes_log_both_ranks_norms():
     summary, run = bags_on_two_processes(31, "privacy.statistics=exact")
     assert 2.9 < summary["epsilon"] <= 3
@@ -153,6 +161,7 @@ def test_private_bags_on_two_processes_log_both_ranks_norms():
     assert len(counts) > 1 and counts == pytest.approx([round(count) for count in counts])
 
 
+@pytest.mark.slow
 def test_observed_bags_on_two_processes_log_both_ranks_norms():
     _, run = bags_on_two_processes(32, "privacy=observer")
     (histogram,) = run.series("grad_norm/histogram")

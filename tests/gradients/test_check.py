@@ -236,6 +236,7 @@ def test_the_check_leaves_no_trace():
     assert checked == state_after(lambda model, loss_fn, samples: loss_fn(default_collate(samples)))
 
 
+@pytest.mark.slow
 def test_no_false_alarm_in_a_thousand_checks_of_a_float32_cnn():
     torch.set_default_dtype(torch.float32)
     blocks = [

@@ -26,6 +26,7 @@ def random_convolution(rng):
     return Case(model, model, list(torch.randn(4, images, 48 * groups, *size)))
 
 
+@pytest.mark.slow
 def test_any_geometry():
     factored = 0
     for seed in range(40):

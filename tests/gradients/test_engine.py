@@ -87,6 +87,7 @@ def test_lowered_matmul_precision_is_set_aside_and_put_back():
         torch.set_float32_matmul_precision("highest")
 
 
+@pytest.mark.slow
 def test_a_compiled_model_runs_uncompiled():
     case = classifier(torch.compile(mlp(), backend="aot_eager"), labelled(5))
     with pytest.warns(UserWarning, match="torch.compile"):

@@ -45,6 +45,7 @@ def test_the_loop_matches_batches_of_one(name):
     assert_matches(grads, truth(case))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(DEVICE != "cpu", reason="on CUDA, this product takes only bfloat16")
 def test_experts_behind_a_grouped_product():
     torch.set_default_dtype(torch.float32)
@@ -98,6 +99,7 @@ WITNESSES = [
 ]
 
 
+@pytest.mark.slow
 def test_each_rule_can_be_removed(monkeypatch):
     """Each rule is exact, and so is the general path that takes over from it."""
     tables = []

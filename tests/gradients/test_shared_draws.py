@@ -59,6 +59,7 @@ def test_a_shared_draw_that_keeps_every_norm_is_found():
         assert method_with(Signed(lambda x: x)) == "loop"
 
 
+@pytest.mark.slow
 def test_a_shared_draw_that_starts_later_is_found_by_a_routine_check():
     module = Augmenting(lambda x: x * (random.uniform(0.5, 2) if module.global_step >= 2 else 1.0))
     with pytest.warns(UserWarning, match="one random draw serves a whole batch"):

@@ -28,6 +28,7 @@ def test_tied_weights_count_once_and_frozen_ones_not_at_all():
     assert count_parameters(model) == count_parameters(model(torch.randn(1, 2, 4, 4))) == 36
 
 
+@pytest.mark.slow
 def test_a_deep_graph_with_exponentially_many_paths():
     weight = nn.Parameter(torch.ones(3))
     output = weight

@@ -259,6 +259,7 @@ def test_a_nan_that_passes_through_the_zeros_of_a_matrix():
     assert moved(step, ROWS, (torch.full((WIDTH,), math.nan), 0), **LATE) <= 1.001
 
 
+@pytest.mark.slow
 def test_padding_in_a_second_field():
     def step(m, x, mask, y):
         return F.mse_loss(pooled(m, x, mask)[:, 0], y[:, -1])

@@ -258,6 +258,7 @@ def test_a_rare_branch_sends_only_its_micro_batch_to_the_loop():
     assert re.search(rf"a test of the whole batch at {HERE}", found.warned) and 8 in sizes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad", [torch.isnan, lambda loss: not math.isfinite(loss.item())])
 def test_skipping_a_loss_that_is_not_finite_leaves_the_others_as_they_were(bad):
     def step(m, x, y):
@@ -273,6 +274,7 @@ def test_skipping_a_loss_that_is_not_finite_leaves_the_others_as_they_were(bad):
         assert moved(each, TARGETS, (torch.ones(WIDTH), torch.tensor(math.nan)), at=9) < 1e-4
 
 
+@pytest.mark.slow
 def test_one_bad_item_among_thousands_moves_nothing_in_half_precision():
     items = [(x, 2 + x[0]) for x, _ in rows(count=2000)]
     bad = torch.ones(WIDTH), torch.tensor(math.nan)
@@ -431,6 +433,7 @@ def test_padding_that_matters_only_at_a_new_length_is_compared():
     assert (found.total - by_hand(step, items, collate=padding)).norm() <= 1e-3 * BOUND
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths_in", [torch.tensor, list])
 def test_packing_and_masks_from_lengths_stay_on_the_graph(lengths_in):
     def collate(samples):
@@ -478,6 +481,7 @@ class Centring(nn.Module):
         return x - x.mean(0) if bool(x.max() > 100) else x
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 def test_torchscript_is_traced_on_every_pass():
     def body(*first):

@@ -100,6 +100,7 @@ def spent(fit):
     return dp.steps
 
 
+@pytest.mark.slow
 def test_callbacks_that_a_module_makes_share_one_ledger():
     model, fit = Configuring(), trainer(max_epochs=1)
     fit.fit(model, loader())
@@ -120,6 +121,7 @@ def test_callbacks_that_a_module_makes_share_one_ledger():
     assert alive() is None
 
 
+@pytest.mark.slow
 def test_a_new_callback_goes_on_in_the_same_trainer_and_starts_afresh_in_another():
     model, fit = Net(), trainer(private(), max_epochs=1)
     model.configure_callbacks = LambdaCallback

@@ -217,6 +217,7 @@ def test_training_comes_out_bit_for_bit_as_without_it(name):
     assert observer.item_norms.isfinite().sum() >= 18
 
 
+@pytest.mark.slow
 def test_loader_workers_draw_the_same_with_it():
     observer = PerSampleGradients(every_n_steps=2)
     torch.testing.assert_close(outcome(Stateful, [observer], 1), outcome(Stateful, [], 1), rtol=0, atol=0)
@@ -252,6 +253,7 @@ def test_latest_holds_each_samples_own_gradient_at_the_weights_before_the_step()
     assert "net.0.weight" in observer.explain()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -281,6 +283,7 @@ def test_a_steps_statistics_cover_all_of_its_batches_and_ranks(tmp_path, argumen
     assert "net.0.weight" in observer.explain()
 
 
+@pytest.mark.slow
 def test_stock_ddp_trains_the_same_with_it():
     def weights(*callbacks):
         torch.manual_seed(0)
@@ -350,6 +353,7 @@ def test_a_model_that_sees_padding_is_observed_on_unpadded_samples():
     torch.testing.assert_close(observer.item_norms, bag_norms(model, bags))
 
 
+@pytest.mark.slow
 def test_ragged_samples_on_two_ranks_of_which_one_runs_out():
     model, observer = Pooling(lr=0), PerSampleGradients(grad_sample=True)
     bags = [torch.randn(rows, 4) for rows in (3, 9, 1, 5, 3)]
@@ -389,6 +393,7 @@ def test_streams_and_single_samples_are_observed(loader):
     assert (observer.item_norms is None) == isinstance(loader.dataset, Stream)
 
 
+@pytest.mark.slow
 def test_item_norms_go_on_after_a_resume():
     def run(epochs, **arguments):
         torch.manual_seed(0)

@@ -315,6 +315,7 @@ def test_dropout_and_augmentation_are_secret_and_the_users_generators_come_back(
     assert not torch.equal(models[0].seen["mask"], models[1].seen["mask"])
 
 
+@pytest.mark.slow
 def test_loader_hooks_run_on_the_users_generators():
     class Splitting(Net):
         def train_dataloader(self):

@@ -33,6 +33,7 @@ class Stop(L.Callback):
             raise InterruptedError
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("items", [20, 28])
 def test_ten_steps_and_ten_more_spend_twenty(items):
     data, whole, first, second = loader(rows(items)), private(), private(), private()
@@ -73,6 +74,7 @@ class Random(Net):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:seed=")
 @pytest.mark.parametrize(
     ("batches", "workers", "validated", "options", "settings"),
@@ -98,6 +100,7 @@ def test_a_seeded_run_resumes_bit_for_bit(batches, workers, validated, options, 
     assert run(ckpt_path="stopped.ckpt") == unbroken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batches", "accumulate", "epochs"), [(7, 1, 3), (7, 1, 5), (6, 2, 3)])
 def test_a_killed_run_ends_within_its_target(batches, accumulate, epochs):
     data, dp = loader(rows(20)), private(target_epsilon=3.0)
@@ -111,6 +114,7 @@ def test_a_killed_run_ends_within_its_target(batches, accumulate, epochs):
     assert 2.95 < dp.epsilon <= 3
 
 
+@pytest.mark.slow
 def test_resuming_the_checkpoint_of_an_epochs_end():
     data, dp = loader(rows(20)), private(target_epsilon=3.0)
     saver = ModelCheckpoint(".", "{epoch}", save_top_k=-1)
@@ -119,6 +123,7 @@ def test_resuming_the_checkpoint_of_an_epochs_end():
     assert dp.steps == 15 and len(dp.report().entries) == 1 and 2.95 < dp.epsilon <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:seed=")
 @pytest.mark.parametrize("options", [{"val_check_interval": 2}, {"reload_dataloaders_every_n_epochs": 1}])
 def test_resuming_a_checkpoint_saved_by_validation(options):
@@ -156,6 +161,7 @@ def test_testing_the_best_checkpoint_does_not_lower_epsilon():
     assert "epoch=0" in saver.best_model_path and (dp.steps, dp.epsilon) == (9, epsilon)
 
 
+@pytest.mark.slow
 def test_rounds_with_one_callback_share_its_target():
     model, dp, spent = Net(), private(target_epsilon=3.0, total_steps=9), []
     for _ in range(3):
@@ -258,6 +264,7 @@ def test_after_a_fault_nothing_is_left_and_a_new_fit_works(fault, where, accumul
     torch.testing.assert_close(weights(plain), expected)
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_5000_steps():
     class Census(L.Callback):
         def __init__(self):

@@ -57,6 +57,7 @@ def test_a_schedule_from_the_loaders_length_is_reported_and_the_advice_works(nam
     assert not warned(Scheduled(SCHEDULES[name], None))
 
 
+@pytest.mark.slow
 def test_a_decay_that_ends_early_is_reported_and_a_warm_up_is_not():
     assert "run out early" in warned(Scheduled(SCHEDULES["LinearLR"], 2))[0]
     assert not warned(Scheduled(lambda optimizer, steps: schedulers.LinearLR(optimizer, total_iters=steps), 2))

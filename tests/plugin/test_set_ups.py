@@ -73,6 +73,7 @@ def open_dataset(worker_id):
     dataset.opened = True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [False, True])
 def test_workers_their_init_and_getitems_are_kept(persistent):
     model = Counter(12)
@@ -111,6 +112,7 @@ def popping(samples):
     return {"x": pad([(s["x"], 0) for s in samples])[0], "y": labels, "name": [s["name"] for s in samples]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", ["dicts", "popped dicts", "objects"])
 def test_dicts_strings_and_objects(kind, workers):
@@ -128,6 +130,7 @@ def test_dicts_strings_and_objects(kind, workers):
     assert dp.steps == 15
 
 
+@pytest.mark.slow
 def test_thousands_of_ragged_samples_in_workers_within_the_usual_limit_of_open_files():
     data = bags([1 + index % 600 for index in range(2400)])
     model = Net()
@@ -201,6 +204,7 @@ class SeesPadding(Net):
         return self.head(self.recurrent(hidden)[0][:, -1] if self.recurrent else hidden.mean(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_a_model_that_sees_padding_gets_unpadded_samples(recurrent):
     with pytest.warns(UserWarning, match="padd"):

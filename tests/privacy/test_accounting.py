@@ -29,6 +29,7 @@ def run(dp, steps, size=40, **options):
     return fit(Module(mlp()), regression(size), dp, steps, batch_size=4, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Optimal order")
 @pytest.mark.parametrize("target", [0.1, 3, 50])
 def test_epsilon_meets_its_target_and_agrees_with_opacus(target):
@@ -44,6 +45,7 @@ def test_long_and_composed_ledgers_agree_with_opacus(entries):
     assert_agrees_with_opacus(ledger.epsilon(1e-5), entries)
 
 
+@pytest.mark.slow
 def test_a_second_fit_continues_the_ledger_at_its_own_rate():
     dp = private()
     assert (dp.epsilon, dp.steps) == (0, 0)
@@ -53,6 +55,7 @@ def test_a_second_fit_continues_the_ledger_at_its_own_rate():
     assert_agrees_with_opacus(dp.epsilon, dp.report().entries)
 
 
+@pytest.mark.slow
 def test_a_target_holds_over_fits_at_different_rates_and_then_refuses():
     dp = private(target_epsilon=2, total_steps=12)
     run(dp, 6)
@@ -67,6 +70,7 @@ def test_a_target_holds_over_fits_at_different_rates_and_then_refuses():
     assert dp.steps == 12
 
 
+@pytest.mark.slow
 def test_a_spent_target_goes_on_only_when_it_is_raised():
     run(private(target_epsilon=2), 5).save_checkpoint("done.ckpt")
     for settings in {"target_epsilon": 2}, {"target_epsilon": 1}, {"target_epsilon": 2, "total_steps": 10}:
@@ -78,6 +82,7 @@ def test_a_spent_target_goes_on_only_when_it_is_raised():
     assert 2.98 < dp.epsilon <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"bands": 2}])
 def test_a_resume_whose_epochs_are_over_takes_no_step_at_the_earlier_noise(changes):
     def training(batch_size, **settings):
@@ -143,6 +148,7 @@ def test_damage_to_any_stored_value_is_refused_and_changes_nothing():
     assert dp.report() == report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [{"target_epsilon": 0.1}, {"target_epsilon": 50}, {"noise_multiplier": 1.0}])
 def test_the_live_epsilon_never_understates_or_falls(noise):
     budget, shown = Budget(PrivacySettings(delta=1e-5, max_grad_norm=1, total_steps=300, **noise)), []
@@ -157,6 +163,7 @@ def test_the_live_epsilon_never_understates_or_falls(noise):
     assert shown[-1] == budget.epsilon <= noise.get("target_epsilon", math.inf)
 
 
+@pytest.mark.slow
 def test_an_unreachable_target_is_refused():
     with pytest.raises(PrivacyError, match="Raise target_epsilon or delta"):
         run(private(target_epsilon=1e-7, delta=1e-30), 5)

@@ -11,6 +11,7 @@ from tests.plugin.parts import Counter, loader, private, trainer
 CHANCE = 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:seed=")
 def test_each_item_takes_its_batch_independently():
     class Placing(Counter):
@@ -57,6 +58,7 @@ def noting_collate(samples):
     return default_collate(samples), torch.rand((), dtype=torch.float64).item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_seed_in_a_hook_or_the_dataset_fixes_no_later_randomness(workers):
     class Drawing(Counter):

@@ -8,6 +8,7 @@ script = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "audit.py")
 FAULTS, audit, lower_bound = script["FAULTS"], script["audit"], script["lower_bound"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_audit_exceeds_the_reported_epsilon_only_under_a_fault(fault):
     result = audit(epsilon=1.0, delta=1e-9, canaries=3000, steps=16, confidence=0.99999, fault=fault)

@@ -129,6 +129,7 @@ def test_a_falling_bound_does_not_break_the_norm():
     assert private.report().entries == ((0.125, 1.0, 8, 3),)
 
 
+@pytest.mark.slow
 def test_the_history_of_a_parameter_advances_while_it_is_not_trained():
     model, private = idle(bands=3)
     noise = []
@@ -190,6 +191,7 @@ def test_an_item_is_drawn_only_in_its_turn_at_bands_times_the_rate():
     assert drawn.sum(0).float().var() == pytest.approx(16 * 0.5 * 0.5, rel=0.4)
 
 
+@pytest.mark.slow
 def test_turns_are_independent_and_new_for_each_run():
     model = Tally(400)
     runs = [

@@ -51,6 +51,7 @@ def test_the_adaptive_bound_of_a_step_comes_from_earlier_steps():
         torch.testing.assert_close(gradient, clipped_mean(module.net, items, "flat", bound), rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_a_seeded_resume_equals_an_unbroken_run(mode):
     def run(steps, resume=None):

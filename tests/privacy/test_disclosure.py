@@ -130,6 +130,7 @@ def with_a_new_head(module):
     return Module(nn.Sequential(copy.deepcopy(module.net[0]), nn.Linear(7, 2)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reuse", "steps"),
     [
@@ -154,6 +155,7 @@ def test_a_second_fit_says_what_its_starting_weights_had_spent(reuse, steps):
     assert third.report().starting_epsilon == pytest.approx(cost(steps + 6))
 
 
+@pytest.mark.slow
 def test_fresh_frozen_resumed_and_averaged_weights_bring_no_warning():
     with told("already spent") as found:
         first, second, clients = Module(mlp()), Module(mlp()), [private(), private()]
@@ -170,6 +172,7 @@ def test_fresh_frozen_resumed_and_averaged_weights_bring_no_warning():
     assert [client.report().starting_epsilon for client in clients] == [None, None]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:seed=")
 @pytest.mark.parametrize("source", ["path", "report"])
 def test_continues_adds_the_earlier_run_in(source):
@@ -194,6 +197,7 @@ def test_continues_refuses_what_is_not_a_run():
         private(continues=private())
 
 
+@pytest.mark.slow
 def test_a_plain_loop_is_recognised_stored_and_continued():
     net = mlp()
     first = loop(net)

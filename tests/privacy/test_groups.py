@@ -148,6 +148,7 @@ def test_speed_settings_do_not_change_the_result(options):
     assert_as_by_hand(net.double(), data, IDS, CASES["sum"][1], **options)
 
 
+@pytest.mark.slow
 def test_long_rows_through_a_tied_head_with_many_words():
     """The smallest groups keep their factors, and the others are multiplied out."""
     ids, net = np.repeat(range(5), [1, 3, 1, 2, 2]), nn.Sequential(nn.Embedding(20_000, 160), nn.Linear(160, 20_000))
@@ -185,6 +186,7 @@ def test_an_outlier_moves_the_sum_by_the_bound_at_most(kind, clipping):
     assert moved < 1e-5 if kind == "not finite" else 0.5 < moved < 1 + 1e-4
 
 
+@pytest.mark.slow
 def test_a_person_with_ten_thousand_rows_works_or_is_refused_at_the_start():
     ids = np.concatenate([IDS, np.full(10_000, 99)])
     net, data = mlp(4, 6, 3).double(), TensorDataset(torch.randn(len(ids), 4).double(), torch.randint(3, (len(ids),)))
@@ -196,6 +198,7 @@ def test_a_person_with_ten_thousand_rows_works_or_is_refused_at_the_start():
         one_step(net, data, ids, classify, 1.0)
 
 
+@pytest.mark.slow
 def test_padded_rows_and_workers():
     data, ids = [(x.double(), y) for x, y in parts.bags()], np.array([0, 1, 0, 2, 2, 2, 3, 1, 4, 0, 5])
     options = {"collate_fn": parts.pad, "batch_size": 3, "num_workers": 1}
@@ -214,6 +217,7 @@ def test_rows_that_cannot_be_one_batch_are_averaged(batch_size):
     torch.testing.assert_close(found, by_hand(net, data, ids, each_alone, 0.8, list))
 
 
+@pytest.mark.slow
 def test_groups_are_drawn_whole_at_the_rate_of_rows_and_an_epoch_keeps_its_length(caplog):
     model, dp = Counter(40), private(noise_multiplier=0, max_grad_norm=10, group_by=IDS, unit="patient")
     with caplog.at_level(logging.INFO):

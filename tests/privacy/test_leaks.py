@@ -58,6 +58,7 @@ def test_no_key_or_seed_is_stored(seed, monkeypatch):
     assert str(SEED).encode() not in stored
 
 
+@pytest.mark.slow
 def test_the_draws_reach_the_files_only_through_the_noisy_sums(monkeypatch):
     """With the released sums held equal, two runs on other data and other draws must store the same things."""
 

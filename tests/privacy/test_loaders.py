@@ -27,6 +27,7 @@ def training(model, data, **options):
     return PrivateTraining(model, data, **{"noise_multiplier": 0, "max_grad_norm": 10, "delta": 1e-5} | options)
 
 
+@pytest.mark.slow
 def test_a_weighted_sampler_sets_each_rate_and_the_largest_is_accounted():
     model, drawn = Counter(16), torch.zeros(16)
     run = training(model, weighted(samples=1200))

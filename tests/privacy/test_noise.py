@@ -65,6 +65,7 @@ def test_the_noise_follows_the_bound_in_every_mode(mode):
         assert gradient.std() == pytest.approx(1.01 * 0.1 * bound / 4, rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [None, 11])
 def test_noise_is_independent_across_parameters_steps_resumes_and_fits(seed):
     first, trainer = noise_of(private(seed=seed), 3)
@@ -79,6 +80,7 @@ def test_noise_is_independent_across_parameters_steps_resumes_and_fits(seed):
     assert stats.kstest(torch.cat(steps) * 4 * (1 - 1 / 49) ** 0.5, "norm").pvalue > CHANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", cuda])
 @pytest.mark.parametrize(("dtype", "secure"), [(torch.float32, False), (torch.float64, True)])
 def test_distribution_and_tails(device, dtype, secure):

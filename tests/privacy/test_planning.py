@@ -21,6 +21,7 @@ def test_a_fit_does_what_was_planned(goal, batch):
         plan.epsilon = 0
 
 
+@pytest.mark.slow
 def test_no_noise_and_a_billion_steps_are_planned_too():
     assert plan_privacy(**SETTINGS, steps=1, noise_multiplier=0).epsilon == math.inf
     assert 2.99 < plan_privacy(**SETTINGS, steps=10**9, target_epsilon=3).epsilon <= 3

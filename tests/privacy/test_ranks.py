@@ -24,6 +24,7 @@ class Saving(Module):
         self.trainer.save_checkpoint(f"{self.trainer.world_size}-{self.global_step}.ckpt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_each_mode_gives_one_result_on_one_device_and_resumed_from_two_on_three(mode):
     def run(devices, steps, resume=None):
@@ -39,6 +40,7 @@ def test_each_mode_gives_one_result_on_one_device_and_resumed_from_two_on_three(
     assert (report.steps, report.max_grad_norm) == (5, pytest.approx(expected_report.max_grad_norm))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [None, 3])
 def test_ranks_add_independent_shares_of_the_noise(seed, monkeypatch):
     reduce = torch.distributed.all_reduce

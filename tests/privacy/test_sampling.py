@@ -41,6 +41,7 @@ class Tally(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.0)
 
 
+@pytest.mark.slow
 def test_draw_sizes_and_counts_of_draws_are_binomial():
     module = Tally(300)
     fit(module, list(range(300)), private(noise_multiplier=0, max_grad_norm=2.0), 400, batch_size=30)
@@ -76,6 +77,7 @@ def test_a_rank_that_owns_nothing_draws_nothing():
     assert poisson_draw(Randomness(None, 2), 0, dataset_size=2, sample_rate=0.5, world_size=3) == []
 
 
+@pytest.mark.slow
 def test_each_item_is_drawn_at_its_own_rate_on_its_own_rank():
     weights = np.array([0, 1, 1, 2, 3, 5, 8, 13, 21, 34, 0.1, 1e-300, 400]) / 400
     sampler, rates = PoissonSampler.of(13, 6, weights), np.minimum(1, 6 * weights / weights.sum())

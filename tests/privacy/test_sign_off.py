@@ -96,6 +96,7 @@ def test_what_the_first_release_stored_gives_a_report_that_asks_for_the_rest():
     assert killed.dataset_size == 1437 and killed.steps >= 6 and "Privacy report" in killed.markdown()
 
 
+@pytest.mark.slow
 def test_a_group_gets_the_mixture_of_gaussians():
     report = with_entries((0.02, 2.0, 200))
     mixture = from_mixture_gaussian_mechanism(

@@ -38,6 +38,7 @@ def test_statistics_can_be_turned_off_even_while_the_bound_adapts():
     assert len(set(rows["privacy/max_grad_norm"])) == 2
 
 
+@pytest.mark.slow
 def test_the_released_counts_carry_their_noise():
     dp = private(noise_multiplier=2.0, clipping="adaptive")
     fit(Module(mlp()), regression(4), dp, 100).save_checkpoint("last.ckpt")
@@ -45,6 +46,7 @@ def test_the_released_counts_carry_their_noise():
     assert window[:, :-2].std() == pytest.approx(split_noise(2.0)[1], rel=0.07)
 
 
+@pytest.mark.slow
 def test_the_clipped_fraction_on_the_digits_at_batch_64_is_near_the_exact_one():
     """With one seed the runs have the same draws, and the same noise to 1%, so their norms are nearly the same."""
     fractions = []

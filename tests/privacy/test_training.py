@@ -69,6 +69,7 @@ def test_a_seeded_run_equals_the_callbacks():
     assert ours.report() == dp.report() and "head.weight" in ours.explain()
 
 
+@pytest.mark.slow
 def test_a_resume_equals_an_unbroken_run():
     model, stored = Net(nn.Dropout()), io.BytesIO()
     twin, settings = copy.deepcopy(model), {"target_epsilon": 3.0, "epochs": 3, "seed": 7}
@@ -184,6 +185,7 @@ def test_the_users_generators_are_left_alone_and_the_loss_gets_secret_ones():
     assert set(second[-3:]).isdisjoint(first)
 
 
+@pytest.mark.slow
 def test_the_refusals_of_the_callback():
     def refused(words, model, loss=None):
         ours, before = training(model), weights(model)

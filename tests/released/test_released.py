@@ -39,6 +39,7 @@ def test_the_observer_keeps_its_norms(release):
     torch.testing.assert_close(observer.item_norms, stored["totals"] / stored["visits"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("folder", "record"), [("run", "summary.json"), ("killed", "progress.json")])
 def test_a_run_folder_resumes(release, folder, record, command):  # noqa: F811
     shutil.copytree(release / folder, "earlier")

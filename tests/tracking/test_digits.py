@@ -21,6 +21,7 @@ def digits():
     return torch.tensor(data.data[:1437] / 16, dtype=torch.float32), torch.tensor(data.target[:1437])
 
 
+@pytest.mark.slow
 def test_mean_norms_find_flipped_labels():
     images, truth = digits()
     flipped = torch.randperm(len(truth)) < 0.05 * len(truth)
@@ -57,6 +58,7 @@ def clipped_fraction_errors(folder, seed, epochs=10):
     return [abs(value - fractions[step + 1 - windows[step] : step + 1].mean().item()) for step, value in logged.items()]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*seed")
 def test_the_noisy_clipped_fraction_is_near_the_exact_one(tmp_path):
     assert statistics.median(clipped_fraction_errors(tmp_path, seed=0)) < 0.1

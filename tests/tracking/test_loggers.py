@@ -31,6 +31,7 @@ def wandb_run(callback, **arguments):
     return read_run()
 
 
+@pytest.mark.slow
 def test_a_private_run_in_wandb():
     privacy = private()
     run = wandb_run(privacy)
@@ -48,6 +49,7 @@ def test_a_private_run_in_wandb():
     assert (run.summary["privacy/epsilon"], run.summary["privacy/steps"]) == (privacy.epsilon, 8)
 
 
+@pytest.mark.slow
 def test_each_validation_is_paired_with_the_epsilon_spent_by_then():
     privacy = private()
     run = wandb_run(privacy, log_every_n_steps=3)
@@ -64,17 +66,20 @@ def test_each_validation_is_paired_with_the_epsilon_spent_by_then():
     assert {key for key, axis in run.axes.items() if axis == "privacy/epsilon"} == {"val/accuracy"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("statistics", "keys"), [("off", set()), ("exact", {f"not_private/{key}" for key in NORMS})])
 def test_only_noisy_statistics_get_the_plain_keys(statistics, keys):
     assert wandb_run(private(statistics=statistics)).keys - NOT_OURS == PRIVACY | keys
 
 
+@pytest.mark.slow
 def test_the_seed_is_not_logged():
     with pytest.warns(UserWarning, match="seed"):
         run = wandb_run(private(seed=918273645546372819))
     assert "918273645546372819" not in repr(run)
 
 
+@pytest.mark.slow
 def test_a_run_without_noise_keeps_validation_on_the_step_axis():
     run = wandb_run(private(noise_multiplier=0))
     assert set(run.series("privacy/epsilon")) == {math.inf}
@@ -99,6 +104,7 @@ def test_an_observed_run_in_wandb():
     assert {row["observations"] for row in table} == {2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("make", "keys"), [(private, PRIVACY | NORMS), (PerSampleGradients, OBSERVED)])
 def test_other_loggers_get_what_they_can_show(tmp_path, make, keys):
     table, board = CSVLogger("csv"), TensorBoardLogger("board")
@@ -119,12 +125,14 @@ def test_other_loggers_get_what_they_can_show(tmp_path, make, keys):
     assert plot_run(tmp_path).exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [private, PerSampleGradients])
 @pytest.mark.parametrize("arguments", [{"logger": False}, {"log_every_n_steps": 0}, {"fast_dev_run": True}])
 def test_training_needs_no_logging(make, arguments):
     assert fit(make(), **{"logger": CSVLogger("."), **arguments}).state.finished
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [private, PerSampleGradients])
 def test_spawned_ranks_write_one_run_and_one_history(tmp_path, make):
     callback = private(statistics="exact") if make is private else make()

@@ -63,6 +63,7 @@ def add_gradients(metric, gradients):
     metric.update(gradients.norm(dim=1), gradients.sum(0).norm())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", [4, 64])
 def test_noise_scale_is_unbiased_at_any_batch_size(batch):
     # |G|² = 10 and tr(Σ) = 10 * 2², so the scale is 4. The estimate's deviation is under 2%.
@@ -112,6 +113,7 @@ def compute_on_rank(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_ranks_with_unequal_work_or_none_agree_with_one_process(tmp_path):
     torch.multiprocessing.spawn(compute_on_rank, (f"file://{tmp_path}/store",), nprocs=len(SHARES))
     expected = [metric.compute() for metric in all_metrics([batch for share in SHARES for batch in share])]

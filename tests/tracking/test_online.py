@@ -31,6 +31,7 @@ def histograms(rows):
     return [row[HISTOGRAM] for row in rows if HISTOGRAM in row]
 
 
+@pytest.mark.slow
 def test_statistics_reach_the_server_while_training_runs(monkeypatch, tmp_path):
     with serving(monkeypatch, tmp_path) as server:
         wait = AfterFirstEpoch(lambda: server.wait_until(lambda: len(histograms(server.rows)) == 2))
@@ -42,6 +43,7 @@ def test_statistics_reach_the_server_while_training_runs(monkeypatch, tmp_path):
     assert server.rows[-1]["privacy/epsilon"] == pytest.approx(privacy.epsilon)
 
 
+@pytest.mark.slow
 def test_training_and_its_data_outlive_a_server_that_fails_mid_run(monkeypatch, tmp_path):
     with serving(monkeypatch, tmp_path) as server:
 
@@ -62,6 +64,7 @@ def test_training_and_its_data_outlive_a_server_that_fails_mid_run(monkeypatch, 
     assert run.summary["privacy/report"] == str(privacy.report())
 
 
+@pytest.mark.slow
 def test_every_panel_of_the_workspace_shows_something_that_real_runs_log(monkeypatch, tmp_path):
     for callback in (private(), PerSampleGradients()):
         fit(callback, logger=wandb_logger())

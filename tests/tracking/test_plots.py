@@ -22,6 +22,7 @@ def write_run(folder, steps, counts=(3, 40, 25, 2), prefix="", epsilon=1.0):
         logger.log_metrics({"val/accuracy": step / 100}, step)
 
 
+@pytest.mark.slow
 def test_report_shows_norms_with_the_bound_the_clipped_fraction_and_accuracy_against_epsilon(tmp_path, drawn):
     write_run(tmp_path, [9, 19, 29])
     path = plot_run(tmp_path)
@@ -34,6 +35,7 @@ def test_report_shows_norms_with_the_bound_the_clipped_fraction_and_accuracy_aga
     assert quality.lines[0].get_xydata().tolist() == [[1, 0.09], [2, 0.19], [3, 0.29]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [[9], [9, 19, 29, 39, 49]], ids=["in every column", "in one column"])
 def test_the_norms_of_a_rare_class_are_in_view(tmp_path, drawn, steps):
     logger, edges = HistoryLogger(tmp_path), [1e-4, 1e-3, 0.5, 1, 100, 200]
@@ -45,12 +47,14 @@ def test_the_norms_of_a_rare_class_are_in_view(tmp_path, drawn, steps):
     assert 1e-5 < low <= 1e-4 and 200 <= high < 2000
 
 
+@pytest.mark.slow
 def test_exact_statistics_are_marked_not_private(tmp_path, drawn):
     write_run(tmp_path, [9], prefix="not_private/")
     plot_run(tmp_path)
     assert sum("not private" in title for title in panels(drawn[0])) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("counts", [(0, 0, 0, 0), (0, 0, 0, 5)])
 def test_a_run_without_noise_or_signal_is_drawn_against_the_step(tmp_path, drawn, counts):
     write_run(tmp_path, [0], counts=counts, epsilon=math.inf)
