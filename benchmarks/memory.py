@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from benchmarks.harness import Task, fit, private, workload
 from benchmarks.speed import OPACUS, ORDINARY, OURS, Table, set_up
 from benchmarks.workloads import BESIDE_OPACUS, WORKLOADS
+from lightning_persample.gradients._memory import return_freed_memory
 
 
 def _status(field: str) -> int:
@@ -29,6 +30,7 @@ def start_counting(cuda: bool) -> Callable[[], int]:
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
         return lambda: torch.cuda.max_memory_allocated() - held
+    return_freed_memory()  # Or else the fit could use it again uncounted.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     held = _status("VmRSS")
     return lambda: _status("VmHWM") - held

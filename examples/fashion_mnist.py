@@ -1,6 +1,6 @@
 """Private accuracy on Fashion-MNIST, with correlated noise or with averaged weights.
 
-    python examples/fashion_mnist.py FOLDER --model mlp --bands 16 --runs 5
+    python examples/fashion_mnist.py FOLDER --model mlp --bands 16 --lr 6 --runs 5
     python examples/fashion_mnist.py FOLDER --model cnn
 
 FOLDER holds the four .gz files of the dataset. Debian's package dataset-fashion-mnist installs them. The CNN and its
@@ -37,7 +37,7 @@ def cnn():
 
 MODELS = {"mlp": mlp, "cnn": cnn}
 DEFAULTS = {
-    "mlp": {"epochs": 3, "batch_size": 256, "lr": 2.0},
+    "mlp": {"epochs": 3, "batch_size": 256, "lr": 3.0},
     "cnn": {"epochs": 40, "batch_size": 2048, "lr": 4.0},
 }
 
