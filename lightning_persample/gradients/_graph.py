@@ -5,13 +5,14 @@ import warnings
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_persample.data._micro_batches import MicroBatch
 from lightning_persample.data._samples import extents
 from lightning_persample.gradients._errors import FunctionOfSums, SeesPadding, Unplanned, Unsupported
 from lightning_persample.gradients._objective import Objective
-from lightning_persample.gradients.check._checker import BatchTraits, Checker, visible_uses
+from lightning_persample.gradients.check._checker import BatchTraits, Checker, any_visible, visible_uses
 from lightning_persample.gradients.check._comparison import VISIBLE
 from lightning_persample.gradients.check._sample_choice import pick
 from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
@@ -125,10 +126,17 @@ class CheckedGraph:
         outcome, gradients = self._backward(
             graph, micro, summed=summed, checked=coverage.checked(traits), shares=shares
         )
-        if not (gradients.measure(self._by_parameter) or shares):
+
+        def needs_a_check() -> Tensor:
+            new = [flag for use, flag in outcome.unchecked if use.call and use.key not in coverage.samplers]
+            return torch.stack([any_visible(graph, outcome, gradients, 5 * VISIBLE), *new]).any()
+
+        if not (gradients.measure(self._by_parameter, needs_a_check if outcome.unchecked else None) or shares):
             return gradients, False
         if outcome.mixed:
             return None
+        if gradients.all_clear:
+            return gradients, True
 
         # A use of a parameter that had no gradient, or too little to compare, is checked as soon as it has enough.
         due = visible_uses(graph, outcome.live, gradients, 5 * VISIBLE)

@@ -1,6 +1,6 @@
 """From the gradients of rows to those of groups of neighbouring rows, still in compact forms."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -245,8 +245,8 @@ class GroupGradients(MicroBatchGradients):
         # The forms hold sums, since dividing their factors would round those that are in half precision.
         self._divisors = None if summed else groups.lengths
 
-    def measure(self, by_parameter: bool) -> bool:
-        finite = super().measure(by_parameter)
+    def measure(self, by_parameter: bool, alarm: Callable[[], Tensor] | None = None) -> bool:
+        finite = super().measure(by_parameter, alarm)
         if self._divisors is not None:
             self.squared_norms = self.squared_norms / self._divisors.square()[:, None]
         return finite

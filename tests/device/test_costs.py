@@ -55,6 +55,16 @@ def test_launches_and_waits(build, precision):
     assert our_waits <= waits + 1
 
 
+@needs_the_standin
+@pytest.mark.parametrize("scale", [0.0, 1e-9])
+def test_a_layer_with_too_little_gradient_to_check_costs_no_wait(scale):
+    def loss(net, batch):
+        return F.cross_entropy(net[0](batch[0]) + scale * net[1](batch[0]), batch[1])
+
+    task = Task(nn.ModuleList([nn.Linear(5, 3), nn.Linear(5, 3)]), loss)
+    assert counts(task, table(5), private())[1] <= counts(task, table(5))[1] + 1
+
+
 class Float32Products(TorchDispatchMode):
     """Counts the multiply-adds of matrix products and convolutions, in plain float32 and otherwise."""
 

@@ -1,5 +1,7 @@
 """What can go wrong only on a device."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -44,3 +46,16 @@ def test_a_kernel_that_takes_only_half_precision_goes_to_the_loop():
     with pytest.warns(UserWarning, match="slower loop"):
         fit(task, table(5, count=4), dp := private(), precision="bf16-mixed", max_steps=1)
     assert dp.report().method == "loop"
+
+
+def test_a_sum_whose_order_varies_is_not_taken_for_kept_state():
+    order = random.Random(0)
+
+    def loss(net, batch):
+        terms = net[0](batch[0])
+        return F.cross_entropy(net[1](sum(terms[:, i] for i in order.sample(range(12), 12))), batch[1])
+
+    for _ in range(6):
+        task = Task(nn.ModuleList([nn.Linear(4, 32), nn.Linear(32, 3)]), loss)
+        fit(task, table(12, 4, count=4), dp := private(method="loop"), precision="bf16-mixed", max_steps=1)
+        assert dp.steps == 1

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_persample.data._micro_batches import collate
 from lightning_persample.data._samples import copied, differing_leaves, extents, has_uneven_masks, variant
@@ -16,8 +17,8 @@ from lightning_persample.gradients.check._comparison import VISIBLE, Run, first_
 from lightning_persample.gradients.check._diagnosis import explained
 from lightning_persample.gradients.check._fixed_randomness import EXTREME_LEVELS, OTHER_LEVELS, USUAL_LEVEL
 from lightning_persample.gradients.check._sandbox import Sandbox, sandbox
-from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
-from lightning_persample.gradients.graph._backward import backward
+from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients, indices_on
+from lightning_persample.gradients.graph._backward import Outcome, backward
 from lightning_persample.gradients.graph._classify import ClassifiedGraph, GraphPlan, ParameterUse
 from lightning_persample.gradients.graph._probe import learn
 
@@ -38,10 +39,24 @@ def visible_uses(
     """The keys of those uses that reach a parameter with more than this share of some sample's gradient."""
     if not uses:
         return set()
-    squared = part.squared_norms
-    flags = (squared > share**2 * squared.sum(1, keepdim=True)).any(0).tolist()
-    names = {name for name, flag in zip(part.names, flags, strict=True) if flag}
+    names = {name for name, flag in zip(part.names, _visible(part, share).tolist(), strict=True) if flag}
     return {use.key for use in uses if classified.parameters_of(use) & names}
+
+
+def any_visible(classified: ClassifiedGraph, outcome: Outcome, part: MicroBatchGradients, share: float) -> Tensor:
+    """Whether `visible_uses` would find any of the live ones, as a flag on the device."""
+    columns = {name: column for column, name in enumerate(part.names)}
+    pairs = [(flag, columns[name]) for use, flag in outcome.unchecked for name in sorted(classified.parameters_of(use))]
+    visible = _visible(part, share)
+    if not pairs:
+        return visible.new_zeros(())
+    flags, chosen = zip(*pairs, strict=True)
+    return (torch.stack(flags) & visible.index_select(0, indices_on(chosen, visible.device))).any()
+
+
+def _visible(part: MicroBatchGradients, share: float) -> Tensor:
+    squared = part.squared_norms
+    return (squared > share**2 * squared.sum(1, keepdim=True)).any(0)
 
 
 @dataclass

@@ -40,6 +40,7 @@ class MicroBatchGradients:
         self.squared_norms = first.new_zeros(len(positions), len(parameters), dtype=wide_dtype(first.dtype))
         self._groups: tuple[dict[int, Form], dict[Stack, list[int]]] | None = None
         self._lost: Tensor | None = None
+        self.all_clear = False
 
     def measure_on_device(self, by_parameter: bool) -> Tensor:
         """Fill in the norms without waiting for the device, and return one flag there: whether they can be used.
@@ -61,13 +62,17 @@ class MicroBatchGradients:
             self.squared_norms = squared.mul_((1 + _TRUNCATION) ** 2) if in_halves else squared
         return sound
 
-    def measure(self, by_parameter: bool) -> bool:
+    def measure(self, by_parameter: bool, alarm: Callable[[], Tensor] | None = None) -> bool:
         """Fill in the norms, and return whether all are finite. It waits for the device once if they are sound.
 
         A norm whose terms nearly cancel has lost its digits, and so has the weighted sum. Both are then taken from
         the gradients themselves. What counts as lost is relative to the parameter's norm, or to the whole model's.
+
+        `alarm` makes a flag from the norms, which is read in the same wait. `all_clear` then says that it was false.
         """
-        if self.measure_on_device(by_parameter):
+        sound = self.measure_on_device(by_parameter)
+        self.all_clear = alarm is not None and bool(sound & ~alarm())
+        if self.all_clear or sound:
             return True
         if not self.squared_norms.sum(1).isfinite().all():
             return False
@@ -92,7 +97,7 @@ class MicroBatchGradients:
                 if weights.ndim == 1:
                     own = weights.expand(len(columns), -1)
                 else:
-                    own = weights.T.index_select(0, _indices(tuple(columns), weights.device))
+                    own = weights.T.index_select(0, indices_on(tuple(columns), weights.device))
                 sums = stack.form.sums(own.to(targets[0]))
                 _torch.add_each(targets, sums.view(len(columns), *stack.shape).unbind())
 
@@ -122,7 +127,7 @@ class MicroBatchGradients:
         table = torch.zeros_like(like)
         if blocks:
             rows = torch.cat([values.to(like) for _, values in blocks]).view(-1, like.shape[0])
-            table.index_copy_(1, _indices(tuple([c for columns, _ in blocks for c in columns]), like.device), rows.T)
+            table.index_copy_(1, indices_on(tuple([c for columns, _ in blocks for c in columns]), like.device), rows.T)
         return table
 
     def _grouped(self) -> tuple[dict[int, Form], dict[Stack, list[int]]]:
@@ -157,7 +162,7 @@ class MicroBatchGradients:
 
 
 @lru_cache(256)
-def _indices(columns: tuple[int, ...], device: torch.device) -> Tensor:
+def indices_on(columns: tuple[int, ...], device: torch.device) -> Tensor:
     """Kept from step to step, as a copy to the device waits for it."""
     with torch.inference_mode(False):
         return torch.tensor(columns, device=device)

@@ -95,6 +95,12 @@ class Call:
         return sorted((value.name, repr(value.constants)) for value in chosen if value.name != "written")
 
     @property
+    def in_any_order(self) -> Hashable:
+        """Equal for two calls with the same operations and numbers, as when a sum takes its terms in another order."""
+        values = self.loss.ancestry() if self.loss else ()
+        return tuple(sorted((value.structure, repr(value.constants)) for value in values))
+
+    @property
     def kept_use(self) -> str | None:
         """Where the loss took in a tensor that holds the data of an earlier call, or a number read from one."""
         if self.loss is None or not self.loss.flags & KEPT:

@@ -29,6 +29,7 @@ from lightning_persample.privacy._errors import refuse, some
 from lightning_persample.privacy.isolation._recorder import generators_of
 
 _ROUNDING = 1e-6
+_REORDERING = 2**-4  # What another order of the same operations can do to a loss in half precision.
 
 
 @dataclass
@@ -169,12 +170,10 @@ class KeptState:
         if now.call.signature == first.call.signature:
             return None
         # A cache may have been rebuilt, with the same values.
-        same_loss = (
-            now.loss is not None
-            and first.loss is not None
-            and abs(now.loss - first.loss) <= _ROUNDING * abs(first.loss)
-        )
-        return None if same_loss and now.call.numbers == first.call.numbers else now
+        tolerance = _REORDERING if now.call.in_any_order == first.call.in_any_order else _ROUNDING
+        if now.loss is None or first.loss is None or now.call.numbers != first.call.numbers:
+            return now
+        return None if abs(now.loss - first.loss) <= tolerance * abs(first.loss) else now
 
     def _compare(self, objective: Objective, first: _Probe) -> None:
         if (changed := self._changed(objective, first)) is not None:
