@@ -141,9 +141,20 @@ def is_finite(sample: Any) -> bool:
     return all(values is None or bool(values.isfinite().all()) for values in map(_as_tensor, leaves(sample)))
 
 
-def copied(sample: Any) -> Any:
-    """A copy that a collate function or a loss may change in place."""
-    return rebuilt(sample, lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.copy(leaf))
+def copied(sample: Any, *, keep_pinned: bool = False) -> Any:
+    """A copy that a collate function or a loss may change in place.
+
+    With `keep_pinned`, a pinned tensor's copy is pinned too, so that it goes to a GPU without a wait.
+    """
+
+    def duplicate(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return copy.copy(leaf)
+        if keep_pinned and leaf.layout == torch.strided and leaf.is_pinned():
+            return torch.empty_like(leaf, pin_memory=True).copy_(leaf)
+        return leaf.clone()
+
+    return rebuilt(sample, duplicate)
 
 
 def blank(sample: Any, *, varied: bool = False) -> Any:

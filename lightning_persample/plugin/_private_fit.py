@@ -153,7 +153,7 @@ class PrivateFit:
         loader = self.training._loader
         if logical.micros and self._automatic:
             self._try_transfer_hooks(logical.micros[0])
-            return copied(logical.micros[0].batch)
+            return copied(logical.micros[0].batch, keep_pinned=True)
         return placeholder(loader.collate_fn, loader.example)
 
     def _try_transfer_hooks(self, micro: MicroBatch) -> None:
