@@ -22,8 +22,9 @@ PLANS = {"a cough": "rest", "a high fever": "fluids and rest", "back pain": "exe
 
 
 class LanguageModel(L.LightningModule):
-    def __init__(self):
+    def __init__(self, rate):
         super().__init__()
+        self.rate = rate
         self.model = AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False)
         self.perplexities = []
 
@@ -38,7 +39,7 @@ class LanguageModel(L.LightningModule):
         self.perplexities.append(float(self.model(**batch).loss.exp()))
 
     def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), lr=2e-4)
+        return torch.optim.Adam(self.parameters(), lr=self.rate)
 
 
 def note():
@@ -70,8 +71,9 @@ trainer = L.Trainer(
     val_check_interval=steps,
     enable_checkpointing=False,
 )
-module = LanguageModel()
+module = LanguageModel(2e-4 if arguments.no_privacy else 1e-3)
 trainer.fit(module, train, test)
+module.model.reshard()  # FSDP2 leaves the outermost module's weights gathered after a validation.
 
 if trainer.is_global_zero:
     held = sum(parameter.to_local().numel() for parameter in module.parameters())

@@ -118,9 +118,10 @@ def test_rare_class():
 
 @pytest.mark.slow
 @pytest.mark.hub
-def test_sharded_lm():
+@pytest.mark.parametrize("private", [True, False])
+def test_sharded_lm(private):
     download(AutoConfig, "distilbert/distilgpt2")
-    printed = run_privately("sharded_lm")
+    printed = run_privately("sharded_lm") if private else run("sharded_lm", "--no-privacy")[0]
     assert number("holds # of", printed) == 0.5
     assert number("perplexity #", printed) != number("perplexity .*, from #", printed)
 
