@@ -59,8 +59,9 @@ class CheckedGraph:
         elif isinstance(failure, SeesPadding) and not self.unpadded:
             self.unpadded = True
             warnings.warn(
-                f"Training runs in groups of equal length, with no padding, because {failure.cause}. Validation and "
-                f"prediction are still padded, so they can score far worse than the weights deserve. {failure.remedy}",
+                f"Per-sample gradients are taken in groups of equal length, with no padding, because {failure.cause}. "
+                "Validation and prediction are still padded, so a model that is trained on these gradients can score "
+                f"far worse than it deserves. {failure.remedy}",
                 stacklevel=2,
             )
         else:
