@@ -42,7 +42,8 @@ class Classifier(L.LightningModule):
         return F.normalize((states * tokens["attention_mask"][..., None]).sum(1))
 
     def forward(self, tokens):
-        return 5 * self.head(self.embed(tokens))
+        # Large logits give a sentence that is already right a gradient below the bound, so the wrong ones lead.
+        return 15 * self.head(self.embed(tokens))
 
     def training_step(self, batch):
         return F.cross_entropy(self(batch[0]), batch[1])
@@ -55,7 +56,7 @@ class Classifier(L.LightningModule):
             {"params": self.encoder.parameters(), "lr": self.rate},
             {"params": self.head.parameters(), "lr": 3e-3},
         ]
-        optimizer = torch.optim.Adam(groups)
+        optimizer = torch.optim.Adam(groups, betas=(0.5, 0.999))  # The usual 0.9 lags in a run of 40 steps.
         decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, self.trainer.estimated_stepping_batches)
         return [optimizer], [{"scheduler": decay, "interval": "step"}]
 
@@ -115,12 +116,12 @@ def main():
         return tokenize(texts), torch.tensor(classes)
 
     dp = DifferentialPrivacy(
-        target_epsilon=3.0, delta=1e-5, max_grad_norm=0.5, expected_batch_size=min(1024, len(train))
+        target_epsilon=3.0, delta=1e-5, max_grad_norm=1.5, expected_batch_size=min(1024, len(train))
     )
     if arguments.no_privacy:
-        trainer, rate = L.Trainer(max_steps=2 if arguments.quick else 60, devices=1), 1e-4
+        trainer, rate = L.Trainer(max_steps=2 if arguments.quick else 320, devices=1), 1e-4
     else:
-        trainer, rate = L.Trainer(max_steps=2 if arguments.quick else 40, callbacks=[dp], devices=1), 1e-3
+        trainer, rate = L.Trainer(max_steps=2 if arguments.quick else 40, callbacks=[dp], devices=1), 3e-3
     model = Classifier(tokenize(descriptions), rate)
     trainer.fit(model, DataLoader(train, batch_size=64, shuffle=True, collate_fn=collate))
     (result,) = trainer.test(model, DataLoader(test, batch_size=64, collate_fn=collate), verbose=False)
