@@ -204,7 +204,7 @@ class DifferentialPrivacy(Accounted, Returning):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (fit := self._fit_of(trainer)) is not None:
-            self._marks = fit.training._disclosure.note_weights()
+            self._marks = fit.step.disclosure.note_weights()
         self._detach(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -216,7 +216,7 @@ class DifferentialPrivacy(Accounted, Returning):
         _ranks.end_children_at_exit(trainer.strategy)
         recover_note(trainer, self)
         if fit is not None:
-            fit.training._disclosure.remember_weights()
+            fit.step.disclosure.remember_weights()
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
@@ -272,8 +272,8 @@ class DifferentialPrivacy(Accounted, Returning):
             self._fit = None
         if (attached := self._attached.pop(trainer, None)) is not None:
             attached.close()
-        if fit is not None and fit.training.explain() != NOT_EXPLAINED:
-            self._explanation = fit.training.explain()
+        if fit is not None and fit.step.explain() != NOT_EXPLAINED:
+            self._explanation = fit.step.explain()
 
 
 def _checkpoint_with_ledger(trainer: Trainer, dump: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -287,6 +287,6 @@ def _checkpoint_with_ledger(trainer: Trainer, dump: Callable[..., Any], *args: A
             Disclosure(callback._state, module, speaks=trainer.is_global_zero).note_raw(state=added)
             if (fit := callback._fit_of(trainer)) is not None:
                 fit.disclose_logs()
-                fit.training._disclosure.remember_weights()
+                fit.step.disclosure.remember_weights()
             checkpoint.setdefault("callbacks", {})[callback.state_key] = callback.state_dict()
     return checkpoint

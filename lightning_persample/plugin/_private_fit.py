@@ -1,4 +1,4 @@
-"""One private fit: what Lightning's loop needs in order to run `PrivateTraining`."""
+"""One private fit: what Lightning's loop needs in order to run a `Step`."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -41,7 +41,7 @@ from lightning_persample.privacy._poisson_loader import Batching, DrawPosition
 from lightning_persample.privacy._random import Randomness, UserGenerators
 from lightning_persample.privacy._raw_gradients import GradientGuard
 from lightning_persample.privacy._state import PrivacyState
-from lightning_persample.privacy._training import PrivateTraining
+from lightning_persample.privacy._step import Step
 from lightning_persample.privacy.accounting._budget import Plan
 from lightning_persample.privacy.isolation._stateless import call_statelessly
 
@@ -49,7 +49,7 @@ _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_a
 
 
 class PrivateFit:
-    """Replaces the training loader with Poisson draws, and hands each to ``training``.
+    """Replaces the training loader with Poisson draws, and hands each to ``step``.
 
     ``on_change`` is called whenever the report has changed, before the weights do.
     """
@@ -66,9 +66,7 @@ class PrivateFit:
         self._module = trainer.lightning_module
         self._calls = StepCalls(trainer, PrivacyError)
         self._ranks = self._calls.ranks
-        self.training = PrivateTraining._for_callback(
-            state, self._module, self._ranks, method, micro_batch_size, self._optimizers
-        )
+        self.step = Step(state, self._module, self._ranks, method, micro_batch_size, self._optimizers)
         self.progress: Progress | None = None
         self._generators = UserGenerators(self._ranks.device)
         self._guard = GradientGuard()
@@ -106,21 +104,21 @@ class PrivateFit:
     def begin_training(self) -> None:
         self._monitors = _refusals.monitors(self.trainer)
         if _refusals.shards(self.trainer):  # That strategy leaves whatever is not sharded as each rank made it.
-            self.training._settle()
+            self.step.settle()
             self._ranks.start_equal(self._module)
         self._generators.put_aside()
         randomness = Randomness(self._state.settings.seed, self._ranks.rank)
-        randomness.reseed_secretly("fit", self.training.steps, self._ranks.device)
-        if self.training.noise_multiplier is None and not self.trainer.global_step:
+        randomness.reseed_secretly("fit", self.step.steps, self._ranks.device)
+        if self._state.budget.noise_multiplier is None and not self.trainer.global_step:
             # For hooks that read it before the first batch. What goes wrong here is listed then, with the rest.
             with suppress(PrivacyError):
-                self.training._plan(self._steps_left(0))
+                self.step.plan(self._steps_left(0))
         self._on_change()
 
     def _end(self) -> None:
         """After an error too. No gradient is left on the model."""
         self._state.in_a_fit = False
-        self.training._close_loader()
+        self.step.close()
         self._module.zero_grad(set_to_none=True)
         self._generators.restore()
 
@@ -139,9 +137,9 @@ class PrivateFit:
         batching = Batching(
             self._positions, steps_left, trainer.accumulate_grad_batches, _lightning.injects_samplers(trainer)
         )
-        self.training._load(given, batching, more_problems)
-        loader, self._last_step = self.training._loader, None
-        draws = loader if self._automatic else UntilUsed(loader, lambda: self.training.steps)
+        self.step.load(given, batching, more_problems)
+        loader, self._last_step = self.step.loader, None
+        draws = loader if self._automatic else UntilUsed(loader, lambda: self.step.steps)
         self._feed = Feed.of(trainer, LoaderView(given, len(loader)), "max_size_cycle", lambda *_: draws, self._shown)
         return self._feed
 
@@ -150,7 +148,7 @@ class PrivateFit:
 
     def _shown(self, logical: LogicalBatch, _: Any) -> Any:
         """What Lightning and its batch hooks get. It is a copy, so nothing that they do to it reaches the step."""
-        loader = self.training._loader
+        loader = self.step.loader
         if logical.micros and self._automatic:
             self._try_transfer_hooks(logical.micros[0])
             return copied(logical.micros[0].batch, keep_pinned=True)
@@ -179,7 +177,7 @@ class PrivateFit:
     def _state_held(self) -> Iterator[None]:
         """Undo what a transfer hook writes to the model outside the step's guard. The first check refuses it."""
         hooked = is_overridden("on_after_batch_transfer", self._module, twin_for(self._module, LightningModule))
-        self.training._placement.settle()  # FSDP frees gathered weights, which must not be held then.
+        self.step.placement.settle()  # FSDP frees gathered weights, which must not be held then.
         held = HeldState(self._module) if hooked else None
         try:
             yield
@@ -194,7 +192,7 @@ class PrivateFit:
         return self._module.automatic_optimization
 
     def _training_step(self, original: Callable[..., Any], batch: Any, *args: Any) -> Any:
-        logical, loader = self._feed.current, self.training._loader
+        logical, loader = self._feed.current, self.step.loader
         if logical is None:
             raise PrivacyError(f"Cannot train privately: {loader.why_stacked}.")
         if logical.tag.first:
@@ -202,17 +200,17 @@ class PrivateFit:
         if not self._automatic:
             origin = f"{type(self._module).__name__} uses manual optimization, so what its training_step gets"
             return original(Draw(partial(self._backward, logical), origin), *args)
-        self.training._settle()
+        self.step.settle()
         loss_scale = FLOAT16_LOSS_SCALE if self.trainer.precision == "16-mixed" else 1.0
         objective = self._calls.objective(loader.collate_fn)
         gradients = self._add(logical, objective, loss_scale, partial(self._verify_batch, logical, batch))
         # A backward() of the user's own, in the step or an earlier hook, may have left raw gradients.
-        self._guard.clear(self.training._parameters.every)
+        self._guard.clear(self.step.parameters.every)
         return self._calls.output(partial(self._guard.write, gradients))
 
     def _backward(self, logical: LogicalBatch, loss_fn: LossFunction, parameters: Parameters) -> None:
-        self.training._settle()
-        given = self._calls.objective(self.training._loader.collate_fn, loss_fn)
+        self.step.settle()
+        given = self._calls.objective(self.step.loader.collate_fn, loss_fn)
         with training_only(self._module, parameters), autocast_in_the_loss(given, self._ranks.device) as arguments:
             for parameter, gradient in self._add(logical, *arguments, verify=lambda: None).items():
                 parameter.grad = gradient
@@ -221,28 +219,28 @@ class PrivateFit:
         self, logical: LogicalBatch, objective: Objective, loss_scale: float, verify: Callable[[], None]
     ) -> dict[nn.Parameter, Tensor]:
         """Add a batch to its step. Returns the step's gradients if that was its last batch."""
-        training = self.training
+        step = self.step
 
         def work() -> None:
             verify()
             if logical.tag.first:
                 self._plan()
-            training._add(logical, objective, loss_scale)
+            step.add(logical, objective, loss_scale)
 
         try:
-            if not training._checked:
+            if not step.checked:
                 self._check(objective, loss_scale)
             if self._epoch != self.trainer.current_epoch:
                 self._epoch = self.trainer.current_epoch
-                training._begin_epoch()
+                step.begin_epoch()
             with indexed(self._module), _patches.watch_reads_of_logs(self.trainer, self._refuse_raw_log):
-                self._calls.run(work, training._together)
+                self._calls.run(work, step.together)
         except PrivacyError:
             self._on_change()
             raise
         if not logical.tag.last:
             return {}
-        gradients = training._release()
+        gradients = step.release()
         self._on_change()
         self.progress.stepped()  # type: ignore[union-attr]
         if self._state.budget.steps_allowed == 0 and self._steps_left(0) is None:
@@ -256,10 +254,10 @@ class PrivateFit:
         if at is self._taken:
             refuse([f"The optimizer {type(trainer.optimizers[0]).__name__} {_refusals.REEVALUATION}"])
         self._taken = at
-        steady = trainer.accumulate_grad_batches == self.training._loader.batching.accumulation
+        steady = trainer.accumulate_grad_batches == self.step.loader.batching.accumulation
         if not steady or at.last == _lightning.is_accumulating(trainer):
             refuse([f"A hook {_refusals.CHANGING_ACCUMULATION}"])
-        if at.step != self.training.steps:
+        if at.step != self.step.steps:
             refuse([_refusals.SKIPPED])
         self._calls.verify_arrival(logical, batch)
 
@@ -284,7 +282,7 @@ class PrivateFit:
 
     def disclose_logs(self) -> None:
         """Warn of the keys that training hooks have logged since the last call, and list them in the report."""
-        self.training._disclosure.note_raw(logs=self._logged | self._calls.logs.names)
+        self.step.disclosure.note_raw(logs=self._logged | self._calls.logs.names)
 
     # Checking and planning
 
@@ -298,7 +296,7 @@ class PrivateFit:
             return problems
 
         with self._calls.isolated():
-            self.training._check(objective, loss_scale, _refusals.optimization_problems(self.trainer), more_problems)
+            self.step.check(objective, loss_scale, _refusals.optimization_problems(self.trainer), more_problems)
         if self.progress is None:
             position = _lightning.batches_begun(self.trainer) - 1
             left = self._steps_left(position) or self._state.budget.steps_allowed
@@ -306,16 +304,16 @@ class PrivateFit:
 
     def _plan(self) -> Plan:
         """The plan for the rest of the fit, from the batch in progress on."""
-        left, steps = self._steps_left(_lightning.batches_begun(self.trainer) - 1), self.training.steps
+        left, steps = self._steps_left(_lightning.batches_begun(self.trainer) - 1), self.step.steps
         if not self._automatic and left is not None:
             # Only an upper bound is known, as a batch may leave its draw unused, or step several optimizers.
             if self._last_step is None or self._last_step <= steps:
                 self._last_step = steps + left
             left = self._last_step - steps
-        return self.training._plan(left)
+        return self.step.plan(left)
 
     def _steps_left(self, position: int) -> int | None:
-        trainer, accumulation = self.trainer, self.training._loader.batching.accumulation
+        trainer, accumulation = self.trainer, self.step.loader.batching.accumulation
         if not self._automatic and self._state.settings.total_steps is not None:
             return None
         limits = [] if trainer.max_steps == -1 else [trainer.max_steps - trainer.global_step]
