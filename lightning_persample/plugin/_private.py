@@ -131,7 +131,7 @@ class DifferentialPrivacy(Accounted, Returning):
 
     def explain(self) -> str:
         """How each parameter's per-sample gradient is computed, and why."""
-        return self._explanation if self._fit is None or not self._fit.progress else self._fit.training.explain()
+        return self._explanation if self._fit is None or not self._fit.progress else self._fit.step.explain()
 
     @property
     def state_key(self) -> str:

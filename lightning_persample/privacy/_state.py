@@ -1,6 +1,5 @@
 """The state of private training that outlives a fit: what was spent, the bound, and the latest statistics."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -46,15 +45,12 @@ class PrivacyState:
     def histogram(self) -> NormCounter:
         return NormCounter(self._noisy.center, self.settings.noisy_counts, self.settings.statistics == "exact")
 
-    def record(self, mechanism: Mechanism, counts: Tensor, *, isolation: str, compared: Iterable[str]) -> None:
-        """Post-process a step that the budget has spent: describe it, keep its `counts`, and adapt the bound."""
-        self.history.record(
-            self.budget,
-            bound=mechanism.clipper.bound,
-            isolation=isolation,
-            compared=compared,
-            on_accelerator=not counts.is_cpu,
-        )
+    def record(self, mechanism: Mechanism, counts: Tensor, *, method: str) -> None:
+        """Post-process a step that the budget has spent: describe it, keep its `counts`, and adapt the bound.
+
+        `method` is `"graph"` or `"loop"`: that of the step's fixed made-up sample, which is public.
+        """
+        self.history.record(self.budget, bound=mechanism.clipper.bound, method=method, on_accelerator=not counts.is_cpu)
         histogram, size, noise = mechanism.histogram, mechanism.sampler.expected_size, mechanism.noise.multiplier
         noisy, exact = histogram.halves(counts)
         if histogram.exact:
@@ -80,7 +76,7 @@ class PrivacyState:
         with reading_ledger():
             check_version(state)
             budget = Budget.from_state_dict(self.settings, state)
-            history = History.from_state_dict(state["history"])
+            history = History.from_state_dict(state["history"], state["version"])
             if state["adaptive"] is not None and clipper.adapts:
                 clipper = replace(clipper, bound=check_positive("bound", state["adaptive"]["bound"]))
                 noisy = Window.from_state_dict(state["adaptive"])

@@ -37,7 +37,6 @@ from lightning_persample.privacy._state import PrivacyState
 from lightning_persample.privacy.accounting._budget import Budget, Plan
 from lightning_persample.privacy.bands._coefficients import coefficients
 from lightning_persample.privacy.bands._noise import BandedNoise
-from lightning_persample.privacy.reporting._history import ISOLATIONS
 
 T = TypeVar("T")
 
@@ -53,8 +52,7 @@ class OpenStep:
 
     mechanism: Mechanism
     total: FlatSum
-    isolation: str = ISOLATIONS[-1]
-    compared: frozenset[str] = frozenset()
+    method: str = "loop"
 
 
 class Step:
@@ -140,7 +138,6 @@ class Step:
 
         def inspect() -> tuple[list[str], dict[str, Any]]:
             found = self._safeguards.check(self.loader, scaled(objective, loss_scale), problems) + more_problems()
-            self._state.history.note_checks(self._safeguards.gradients.checks_passed, self._unsound)
             plan, ledger = self._state.budget.plan, self._state.budget.ledger
             return found, {"the ledger": ledger.state_dict(), "the last step": plan and plan.last_step}
 
@@ -152,18 +149,13 @@ class Step:
     def together(self, work: Callable[[], T]) -> list[T]:
         """Run `work`, which calls `add`, and go on only if it went well, and alike, on every rank."""
         isolated, work = self._safeguards.gradients, self.placement.serving(work)
-        outcome = self._ranks.attempt(
-            work, lambda: (isolated.isolation, sorted(isolated.compared), self._unsound), self._facts
-        )
-        isolations, compared, unsound = zip(*outcome.notes, strict=True)
-        self._state.history.note_checks(isolated.checks_passed, any(unsound))
+        outcome = self._ranks.attempt(work, lambda: isolated.method, self._facts)
         step, self._step = self._step, None
         if outcome.error is not None:
             raise outcome.error
         refuse(list(outcome.differences.values()))
-        if step is not None:
-            step.isolation = min(step.isolation, *isolations, key=ISOLATIONS.index)
-            step.compared = step.compared.union(*compared)
+        if step is not None and "graph" in outcome.notes:
+            step.method = "graph"
         self._step = step
         return outcome.results
 
@@ -236,8 +228,8 @@ class Step:
         step.mechanism.finish(step.total, self.randomness, self.steps, self._ranks)
         self._state.budget.ledger.add(step.mechanism.entry)
         # All that follows is post-processing.
-        self._state.record(step.mechanism, step.total.extra, isolation=step.isolation, compared=step.compared)
-        self._used_graph |= step.isolation != "loop"
+        self._state.record(step.mechanism, step.total.extra, method=step.method)
+        self._used_graph |= step.method == "graph"
         for name, row in self._safeguards.padding_rows.items():
             step.total.zero_row(name, row)
         return step.total.by_parameter()

@@ -285,7 +285,7 @@ class MixingLate(Net):
 def late_mixing():
     with pytest.raises(RuntimeError, match='method="loop"'):
         trainer(dp := noiseless(rows()), max_steps=5).fit(MixingLate(), loader())
-    assert dp.steps == 3 and 1 <= dp.report().unverified_steps <= 3
+    assert dp.steps == 3
 
 
 class Augmented(D.Dataset):
@@ -493,7 +493,7 @@ def failed_children():
         dp = private(expected_batch_size=12, clipping="adaptive")
         with pytest.raises(Exception, match=words):
             trainer(dp, strategy=strategy, max_steps=5).fit(model, loader())
-        assert dp.steps == steps and dp.epsilon > 0 and (dp.report().unverified_steps > 0) == (steps == 3)
+        assert dp.steps == steps and dp.epsilon > 0
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(SystemExit):

@@ -10,8 +10,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_persample import PrivacyError, PrivacyReport
-from lightning_persample.privacy.isolation._gradients import IsolatedGradients
+from lightning_persample import PrivacyError
 from tests.plugin.parts import Net, by_hand, loader, noiseless, private, rows, trainer, weights
 from tests.privacy.test_training import exact, train, training
 
@@ -222,20 +221,3 @@ def test_the_padding_row_gets_no_noise_unless_its_table_has_another_use(use, kep
     else:
         trainer(private(), max_steps=2).fit(model, loader())
     assert (model.table.weight == before).all(1).tolist() == [False, False, kept]
-
-
-@pytest.mark.parametrize("plain", [False, True])
-def test_steps_that_prove_unsound_stop_the_fit_and_are_on_record(plain, monkeypatch):
-    model = Net()
-    dp = exact(model, loader()) if plain else noiseless(rows())
-    monkeypatch.setattr(IsolatedGradients, "unsound", property(lambda _: dp.steps == 2))
-    with pytest.raises(PrivacyError, match="unverified_steps"):
-        train(dp, model, 4) if plain else (fit := trainer(dp, max_steps=4)).fit(model, loader())
-    assert dp.steps == 2 and dp.report().unverified_steps > 0 and "may not hold" in str(dp.report())
-    if plain:
-        with pytest.raises(PrivacyError, match="unverified_steps"):
-            train(dp, model, 1)
-        torch.save({"callbacks": {"DifferentialPrivacy": dp.state_dict()}}, "next.ckpt")
-    else:
-        fit.save_checkpoint("next.ckpt")
-    assert PrivacyReport.load("next.ckpt").unverified_steps == dp.report().unverified_steps

@@ -143,8 +143,8 @@ def test_damage_to_any_stored_value_is_refused_and_changes_nothing():
                 dp.load_state_dict(state)
     with pytest.raises(PrivacyError, match="ledger is damaged"):
         dp.load_state_dict(good | {"ledger": good["ledger"] | {"entries": []}})
-    with pytest.raises(PrivacyError, match="version 3, newer"):
-        dp.load_state_dict(good | {"version": 3})
+    with pytest.raises(PrivacyError, match="version 4, newer"):
+        dp.load_state_dict(good | {"version": 4})
     assert dp.report() == report
 
 

@@ -12,7 +12,8 @@ from lightning_persample.privacy.accounting._accountant import FEW_KINDS, FINE, 
 from lightning_persample.privacy.accounting._entry import Entry, most_bands
 
 # The whole stored state. Version 2 adds delta, the unit, the isolation and the clipping of each phase.
-VERSION = 2
+# Version 3 tells the steps of the recording engine from earlier ones.
+VERSION = 3
 # The ledger inside it, which a run's summary also holds by itself. Version 2 adds bands, and is used only for them.
 _LEDGER_VERSION = 2
 # Past the first few kinds of step, rates are rounded up and multipliers down, to one of this many values an octave.

@@ -13,14 +13,14 @@ from lightning_persample.privacy.accounting._ledger import Ledger
 from lightning_persample.privacy.reporting._phases import Clipping, phases
 from lightning_persample.privacy.reporting._report import PrivacyReport
 
-# From the weakest evidence that samples do not affect each other to the strongest.
-ISOLATIONS = ("checked", "traced", "loop")
+# From the most that is assumed to the least. Only ledgers of versions 1 and 2 hold "checked", or any comparison.
+ISOLATIONS = ("checked", "loop", "traced")
 COMPARISONS = ("size", "padding", "state")
 
 
 @dataclass
 class History:
-    """Call `record` after each step that the budget has spent, and `note_checks` whenever a check has ended."""
+    """Call `record` after each step that the budget has spent."""
 
     method: str | None = None
     graph_steps: int = 0
@@ -34,6 +34,7 @@ class History:
     weighted: bool = False
     isolation: str | None = None
     compared: list[str] = field(default_factory=list)
+    earlier_engine: bool = False
     clipping: list[Clipping] = field(default_factory=list)
     raw_logs: list[str] = field(default_factory=list)
     raw_state: list[str] = field(default_factory=list)
@@ -41,38 +42,23 @@ class History:
     starting: Ledger = field(default_factory=Ledger)
     versions: list[str] = field(default_factory=list)
     weights_hash: str | None = None
-    # When checks run can depend on what was drawn, so these two are never stored.
-    _checks_seen: int = field(default=0, repr=False)
-    _steps_since_check: int = field(default=0, repr=False)
 
     def begin(self, *, method: str) -> None:
-        """A fit starts, with a new count of passed checks."""
-        self.method, self._checks_seen = method, 0
+        """A fit starts."""
+        self.method = method
         self.versions = sorted({*self.versions, *_versions()})
 
-    def note_checks(self, checks_passed: int, mismatched: bool) -> None:
-        """With `mismatched`, the graph steps since the last good check have proved unsound."""
-        if mismatched:
-            self.unverified_steps += self._steps_since_check
-        if mismatched or checks_passed > self._checks_seen:
-            self._steps_since_check = 0
-        self._checks_seen = checks_passed
-
-    def record(
-        self, budget: Budget, *, bound: float, isolation: str, compared: Iterable[str], on_accelerator: bool
-    ) -> None:
+    def record(self, budget: Budget, *, bound: float, method: str, on_accelerator: bool) -> None:
         """Describe the step that `budget` has just spent. `bound` is the one that it was clipped to."""
-        settings, on_graph = budget.settings, isolation != "loop"
-        self.method = "graph" if on_graph else "loop"
-        self.graph_steps += on_graph
-        self._steps_since_check += on_graph
+        settings, isolation = budget.settings, "traced" if method == "graph" else "loop"
+        self.method = method
+        self.graph_steps += method == "graph"
         self.weighted |= _is_weighted(budget.plan)
         self.seeded |= settings.seed is not None
         self.exact_statistics |= settings.statistics == "exact"
         self.fast_noise |= on_accelerator and not settings.secure_noise
         self.statistics, self.weights_hash = settings.statistics, None
         self.isolation = min(isolation, self.isolation or isolation, key=ISOLATIONS.index)
-        self.compared = sorted({*self.compared, *compared}, key=COMPARISONS.index)
         latest = self.clipping[-1] if self.clipping else None
         if latest is not None and latest.mode == settings.clipping and CLIPPERS[latest.mode].adapts:
             self.clipping[-1] = latest._replace(bound=bound)
@@ -84,23 +70,23 @@ class History:
         self.raw_logs, self.raw_state = sorted({*self.raw_logs, *logs}), sorted({*self.raw_state, *state})
 
     def state_dict(self) -> dict[str, Any]:
-        stored = {item.name: getattr(self, item.name) for item in fields(self) if item.repr}
+        stored = {item.name: getattr(self, item.name) for item in fields(self)}
         stored |= {name: list(value) for name, value in stored.items() if isinstance(value, list)}
         return stored | {"clipping": [list(change) for change in self.clipping], "starting": self.starting.state_dict()}
 
     @classmethod
-    def from_state_dict(cls, state: Any) -> "History":
+    def from_state_dict(cls, state: Any, version: int) -> "History":
         counts = ("graph_steps", "unverified_steps")
         flags = ("seeded", "exact_statistics", "fast_noise")
         values: dict[str, Any] = {name: check_count(name, state[name], least=0) for name in counts}
         values |= {name: check_choice(name, state[name], (False, True)) for name in flags}
         history = cls(method=check_choice("method", state["method"], (None, "graph", "loop")), **values)
-        if state.keys() == {"method", *counts, *flags}:
-            # Version 1, whose release had no trace and compared values alone.
+        if version == 1:  # Its release had no trace, and compared values alone.
             if history.graph_steps:
                 history.isolation, history.compared = "checked", list(COMPARISONS)
             elif history.method == "loop":
                 history.isolation, history.compared = "loop", ["state"]
+            history.earlier_engine = history.isolation is not None
             return history
         history.statistics = check_choice("statistics", state["statistics"], (None, *STATISTICS_MODES))
         history.unit = _text("unit", state["unit"])
@@ -113,6 +99,10 @@ class History:
             setattr(history, name, [_text(name, value) for value in state[name]])
         history.starting = Ledger.from_state_dict(state["starting"])
         history.weights_hash = None if state["weights_hash"] is None else _text("weights_hash", state["weights_hash"])
+        if version == 2:
+            history.earlier_engine = history.isolation is not None
+            return history
+        history.earlier_engine = check_choice("earlier_engine", state["earlier_engine"], (False, True))
         return history
 
     @classmethod
@@ -136,6 +126,7 @@ class History:
             weighted=report.weighted,
             isolation=report.isolation,
             compared=list(report.compared),
+            earlier_engine=report.earlier_engine,
             clipping=changes,
             raw_logs=list(report.raw_logs),
             raw_state=list(report.raw_state),
@@ -182,6 +173,7 @@ class History:
             weighted=self.weighted or _is_weighted(plan),
             isolation=self.isolation,
             compared=tuple(self.compared),
+            earlier_engine=self.earlier_engine,
             phases=phases(entries, self.clipping),
             raw_logs=tuple(self.raw_logs),
             raw_state=tuple(self.raw_state),

@@ -10,12 +10,11 @@ from lightning_persample.privacy.accounting._ledger import Ledger
 if TYPE_CHECKING:
     from lightning_persample.privacy.reporting._report import PrivacyReport
 
+_LOOP = "assumes that the training step keeps no state outside Python's objects"
 _ISOLATION = {
-    "loop": "Gradients came from a loop over single samples, which bounds each by construction.",
-    "traced": "Per-sample gradients came from the graph method, and a trace of the data flow showed that no operation "
-    "carries one sample into another's gradient.",
-    "checked": "Per-sample gradients came from the graph method, which was checked against a loop over single samples; "
-    'that is evidence and not proof, while method="loop" bounds each sample by construction.',
+    "traced": "Training code ran only on made-up samples, and real samples met only the recorded operators, each by "
+    f"itself. A sample that no recording fits would run on the loop, which {_LOOP}.",
+    "loop": f"Gradients came from a loop over single samples, which {_LOOP}.",
     None: "How samples were kept from affecting each other's gradients was not stored.",
 }
 _COMPARED = {"size": "the batch's size", "padding": "padding", "state": "state kept between calls"}
@@ -107,12 +106,18 @@ def _clipping(report: "PrivacyReport") -> str:
 
 
 def isolation(report: "PrivacyReport") -> list[str]:
-    """What was shown about samples not affecting each other, and what was only compared."""
-    sentences = [_ISOLATION[report.isolation]]
+    """How samples were kept from affecting each other's gradients."""
+    if not report.earlier_engine:
+        return [_ISOLATION[report.isolation]]
+    sentences = [
+        "Some or all steps come from an earlier release, which ran training code on real samples and checked "
+        "afterwards that they had not affected each other. That is evidence and not proof: state that the code kept "
+        "between calls could pass those checks. Which gradient method ran in those steps depends on the data."
+    ]
     if report.compared:
         sentences.append(
             f"An effect of {_listed([_COMPARED[name] for name in report.compared], 'or')} on a sample's gradient was "
-            "not shown to be impossible: it was looked for by comparing values, which is evidence and not proof."
+            "looked for only by comparing values."
         )
     return sentences
 

@@ -20,7 +20,6 @@ NOT_COVERED = (
     "other runs on the same data (tuning, and steps lost since the last checkpoint)",
     "attacks on floating-point noise",
     "what a batch's make-up does to the rounding of the model's own kernels",
-    "which gradient method ran and for how many steps, which this report and checkpoints show",
 )
 _LARGEST_GROUP = 10_000
 
@@ -38,10 +37,12 @@ class PrivacyReport:
         accountant: Which of dp-accounting's bounds `epsilon` is.
         unit, grouped: What is protected, and whether that is a group of rows. `dataset_size` then counts groups.
         weighted: Whether a `WeightedRandomSampler` gave the units different rates. Each rate here is the largest.
-        isolation: How samples are known not to affect each other's gradients, as the weakest that any step had:
-            `"loop"` by construction, `"traced"` from the data flow, or `"checked"` by comparing values.
-        compared: Those of `"size"`, `"padding"` and `"state"` whose effect was ruled out by comparing values alone.
-        unverified_steps: Released steps that a later check has put in doubt.
+        isolation: How samples were kept apart. `"traced"`: training code ran only on made-up samples, and real ones
+            met the recorded operators. `"loop"`: some step ran its samples one at a time. Like `method` and
+            `graph_steps`, it describes each step's fixed made-up sample, so it does not depend on the data.
+        earlier_engine: Whether some steps come from a release that ran training code on real batches and checked it
+            afterwards. Only such steps can give `isolation="checked"`, `compared` (the effects that were looked for
+            by comparing values) or `unverified_steps` (those that a later check put in doubt).
         raw_logs, raw_state: The keys that were seen to reach a logger, or a checkpoint, without noise.
         starting_entries, starting_epsilon: What the starting weights are known to have spent in other runs. It is
             not part of `epsilon`.
@@ -72,6 +73,7 @@ class PrivacyReport:
     weighted: bool = False
     isolation: str | None = None
     compared: tuple[str, ...] = ()
+    earlier_engine: bool = False
     phases: tuple[Phase, ...] = ()
     raw_logs: tuple[str, ...] = ()
     raw_state: tuple[str, ...] = ()

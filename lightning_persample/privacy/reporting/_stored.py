@@ -75,7 +75,7 @@ def _of_state(path: Path, state: Any, delta: float | None) -> PrivacyReport:
             )
         delta = delta or check_fraction("delta", state["delta"])
         ledger, plan = Ledger.from_state_dict(state["ledger"]), read_plan(state)
-        history = History.from_state_dict(state["history"])
+        history = History.from_state_dict(state["history"], state["version"])
         adaptive = state["adaptive"] and check_positive("bound", state["adaptive"]["bound"])
     report = history.describe(ledger, plan, delta)
     return replace(report, clipping=report.clipping or "adaptive", max_grad_norm=adaptive) if adaptive else report
@@ -116,7 +116,7 @@ def _of_older_record(folder: Path, record: dict[str, Any], delta: float) -> Priv
     history = {name: told[name] for name in ("method", "graph_steps", "unverified_steps", "seeded")}
     history |= {"exact_statistics": told["statistics"] == "exact", "fast_noise": not told["secure_noise"]}
     return replace(
-        History.from_state_dict(history).describe(ledger, None, delta),
+        History.from_state_dict(history, version=1).describe(ledger, None, delta),
         dataset_size=told["dataset_size"] and check_count("dataset_size", told["dataset_size"]),
         max_grad_norm=check_positive("max_grad_norm", told["max_grad_norm"]),
         clipping=check_choice("clipping", told["clipping"], tuple(CLIPPERS)),
