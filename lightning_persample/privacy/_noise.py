@@ -34,6 +34,20 @@ class IndependentNoise:
             fill_normal(flat, deviation, stream, secure=self.secure)
 
 
+def add_noise(values: Tensor, deviation: float, stream: Stream) -> None:
+    """Add `N(0, deviation²)` to each of the float32 or float64 `values` in place, and round to a public grid.
+
+    The low bits of an unrounded sum show which numbers were added. A deviation of zero changes nothing.
+    """
+    if deviation == 0 or not values.numel():
+        return
+    cell = 2.0 ** math.floor(math.log2(deviation) - 8)
+    whole, fraction = torch.from_numpy(stream.integers(2 * values.numel()).view("int64")).double().view(2, -1)
+    uniform = (whole + (fraction + 0.5) * 2.0**-64) * 2.0**-64
+    normal = torch.special.ndtri(uniform.abs()).copysign(uniform).view(values.shape)
+    values.copy_((values.cpu().double() + deviation * normal).div_(cell).round_().mul_(cell).add_(0.0))
+
+
 def fill_normal(out: Tensor, deviation: float, stream: Stream, *, secure: bool) -> None:
     """Overwrite `out`, a flat float32 or float64 tensor, with independent `N(0, deviation²)` values.
 

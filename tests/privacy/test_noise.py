@@ -7,7 +7,7 @@ import pytest
 import torch
 from scipy import stats
 
-from lightning_persample.privacy._noise import fill_normal
+from lightning_persample.privacy._noise import add_noise, fill_normal
 from lightning_persample.privacy._random import Randomness
 from tests.privacy.training import MODES, Idle, Module, fit, flat, private, regression
 
@@ -92,6 +92,13 @@ def test_distribution_and_tails(device, dtype, secure):
         assert low <= (values < -cut).sum() <= high
     # Rows as long as half a chunk, so that the two values of each Box-Muller pair meet.
     assert_independent(values[: 1 << 20].view(8, -1))
+
+
+def test_added_noise_is_gaussian_and_the_sum_lies_on_a_grid():
+    values = torch.full((200, 100), 0.1, dtype=torch.float64)
+    add_noise(values, 3.0, Randomness(None, 0).stream("noise", 0))
+    assert stats.kstest((values.flatten() - 0.1) / 3, "norm").pvalue > CHANCE
+    assert not (values * 256).frac().any()
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 64])
