@@ -1,14 +1,12 @@
 """Every private name of Lightning that the plugin uses. ``tests/plugin/test_lightning.py`` pins each one."""
 
-import inspect
-import traceback
 from collections.abc import Mapping
 from multiprocessing.process import BaseProcess
 from subprocess import Popen
 from typing import Any
 
 from lightning.fabric.wrappers import _FabricDataLoader, _FabricModule
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loops.utilities import _parse_loop_limits
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
@@ -20,6 +18,8 @@ from lightning_persample._twins import twin_for, twins
 FabricLoader = _FabricDataLoader
 FABRIC_BACKWARD_CHECK = _FabricModule, "_register_backward_hook"
 """The method by which a Fabric module makes any backward pass but ``fabric.backward`` raise."""
+RESULTS_OF_RANKS = _MultiProcessingLauncher, "_recover_results_in_main_process"
+"""The method that the parent of spawned or forked ranks calls next after reading their results, with its Trainer."""
 
 
 def inside_fabric_loader(loader: _FabricDataLoader) -> Any:
@@ -32,9 +32,9 @@ def require_lightning_trainer(trainer: object) -> None:
         raise TypeError("lightning_persample needs the Trainer of lightning or pytorch-lightning 2.4 or later.")
 
 
-def in_configure_callbacks() -> bool:
-    """Whether a Trainer is asking its module for callbacks. It keeps no record of which ones came from there."""
-    return any(frame.f_code.co_name == "_attach_model_callbacks" for frame, _ in traceback.walk_stack(None))
+def running_hook(module: LightningModule) -> str | None:
+    """The name of the module's hook that a Trainer is calling now."""
+    return module._current_fx_name
 
 
 def metric_tables(trainer: Trainer) -> tuple[object, dict[str, dict[str, Any]]]:
@@ -125,13 +125,6 @@ def forget_step_logs(trainer: Trainer) -> None:
 def checkpoint_connector(trainer: Trainer) -> Any:
     """What makes every checkpoint, by ``dump_checkpoint(weights_only)``."""
     return trainer._checkpoint_connector
-
-
-def launching_trainer() -> Trainer | None:
-    """The Trainer that is waiting for its spawned or forked ranks, which calls no hook in this process."""
-    launches = [inspect.unwrap(kind.launch).__code__ for kind in twins(_MultiProcessingLauncher)]
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code in launches)
-    return next((frame.f_locals["trainer"] for frame in frames), None)
 
 
 def drop_loader_states(checkpoint: dict[str, Any]) -> None:

@@ -1,6 +1,8 @@
 """Every patch that the plugin makes to Lightning's objects. Each lasts for a ``with`` block, unless it says otherwise.
 
-They hide an instance's attributes and leave its class alone, so other Trainers in the process are not affected.
+Most hide an attribute of one Trainer's own objects. Three reach the whole process, and so any Trainer in another thread:
+``stop_at_backward`` replaces ``torch.autograd.backward``, ``before_results_are_applied`` a method of the launcher's
+class, and the entry in ``BYPASSES`` one of Fabric's module class.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,7 +17,7 @@ from lightning.pytorch.strategies import DDPStrategy, Strategy
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_persample._patch import patch_attributes
+from lightning_persample._patch import patch_attributes, patch_method
 from lightning_persample._twins import twins
 from lightning_persample.distributed._wrappers import BYPASSES, unwrapped_loader
 from lightning_persample.model._index import ModelIndex
@@ -198,6 +200,20 @@ def add_to_worker_results(strategy: Strategy, key: str, collect: Callable[[], An
     launcher: Any = strategy.launcher
     results = launcher.get_extra_results
     launcher.get_extra_results = lambda trainer: {**results(trainer), key: collect()}
+
+
+def before_results_are_applied(then: Callable[[Trainer], None]) -> None:
+    """In a parent that is reading its ranks' results: call ``then(trainer)`` once, as no hook runs in this process."""
+    launcher_class, name = _lightning.RESULTS_OF_RANKS
+
+    def apply(launcher: Any, results: Any, trainer: Trainer) -> None:
+        patches.close()
+        then(trainer)
+        getattr(launcher, name)(results, trainer)
+
+    patches = ExitStack()
+    for kind in twins(launcher_class):
+        patches.enter_context(patch_method(kind, name, apply))
 
 
 # Checkpoints and other callbacks

@@ -1,5 +1,6 @@
 """The DifferentialPrivacy callback."""
 
+import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -15,7 +16,7 @@ from lightning_persample._twins import twins
 from lightning_persample.gradients._runner import check_method
 from lightning_persample.plugin import _lightning, _patches, _ranks
 from lightning_persample.plugin._evaluation import ragged_evaluation
-from lightning_persample.plugin._lineage import inherit_ledger
+from lightning_persample.plugin._lineage import a_known_module_is_configuring, inherit_ledger
 from lightning_persample.plugin._private_fit import PrivateFit
 from lightning_persample.plugin._progress import Progress
 from lightning_persample.plugin._spawn import Returning, leave_note, recover_note, return_to_parent
@@ -127,7 +128,8 @@ class DifferentialPrivacy(Accounted, Returning):
         self._explanation = NOT_EXPLAINED
         self._fit: PrivateFit | None = None
         self._attached: dict[Trainer, ExitStack] = {}
-        self._made_by_module = _lightning.in_configure_callbacks()
+        self._made_by_module = a_known_module_is_configuring()
+        self._made_in_process = os.getpid()
 
     def explain(self) -> str:
         """How each parameter's per-sample gradient is computed, and why."""
@@ -148,9 +150,9 @@ class DifferentialPrivacy(Accounted, Returning):
             if self._fit.trainer.state.status == TrainerStatus.RUNNING:
                 refuse([_BUSY])
             self._detach(self._fit.trainer)
-        if stage == "fit" and self._made_by_module and _lightning.start_method(trainer.strategy):
+        if stage == "fit" and self._made_in_process == os.getpid() and _lightning.start_method(trainer.strategy):
             refuse([_MADE_IN_A_RANK])
-        inherit_ledger(self._state, [trainer, pl_module] if self._made_by_module else [trainer])
+        inherit_ledger(self._state, trainer, made_by_module=self._made_by_module)
         self._attached[trainer] = attached = ExitStack()
         return_to_parent(trainer, self, self._sent)
         strategy, strategy_size = trainer.strategy, None
@@ -263,8 +265,9 @@ class DifferentialPrivacy(Accounted, Returning):
         state, self._explanation, marks = sent
         self.load_state_dict(state)
         remember(self._state, marks)
-        if (trainer := _lightning.launching_trainer()) is not None:
-            _patches.take_over_checkpoints(trainer, _checkpoint_with_ledger)
+
+    def _rejoin(self, trainer: Trainer) -> None:
+        _patches.take_over_checkpoints(trainer, _checkpoint_with_ledger)
 
     def _detach(self, trainer: Trainer) -> None:
         """End this Trainer's run alone: a hook may have started it in the middle of another's fit."""

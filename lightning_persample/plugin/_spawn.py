@@ -43,6 +43,9 @@ class Returning(_Callback):
     def _receive(self, sent: Any) -> None:
         raise NotImplementedError
 
+    def _rejoin(self, trainer: Trainer) -> None:
+        """Called in the parent after ``_receive``, with the Trainer that launched the ranks."""
+
 
 def return_to_parent(trainer: Trainer, callback: Returning, collect: Callable[[], Any]) -> None:
     """After this run, call ``_receive(collect())`` on the parent's callback. Does nothing without a waiting parent."""
@@ -67,6 +70,7 @@ def recover_note(trainer: Trainer, callback: Returning) -> None:
     if (path := _note(callback, os.getpid(), id(callback))).exists():
         callback._receive(json.loads(path.read_text(encoding="utf-8")))
         path.unlink()
+        callback._rejoin(trainer)
 
 
 def _original(trainer: Trainer, callback: Returning) -> int | None:
@@ -100,4 +104,5 @@ def _deliver(address: int, name: str) -> None:
     # A callback that configure_callbacks made in the child has no original.
     if (callback := _living.get(address)) is not None:
         callback._receive(sent)
+        _patches.before_results_are_applied(callback._rejoin)
         _note(callback, os.getpid(), address).unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """One test for each private name of Lightning in plugin/_lightning.py, so that a new release fails here first."""
 
+import inspect
 from contextlib import ExitStack
 
 import lightning as L
@@ -58,11 +59,11 @@ def test_passed_train_loader():
         assert during.seen == [passed]
 
 
-def test_in_configure_callbacks():
+def test_running_hook():
     model, seen = Net(), []
-    model.configure_callbacks = lambda: seen.append(_lightning.in_configure_callbacks())
-    trainer(during := During(lambda _: _lightning.in_configure_callbacks())).fit(model, loader())
-    assert (seen, during.seen) == ([True], [False])
+    model.configure_callbacks = lambda: seen.append(_lightning.running_hook(model))
+    trainer().fit(model, loader())
+    assert (seen, _lightning.running_hook(model)) == (["configure_callbacks"], None)
 
 
 def test_injected_samplers():
@@ -187,13 +188,12 @@ def test_every_checkpoint_is_made_by_the_connector():
     assert torch.load("weights.ckpt", weights_only=True)["ours"] == 5
 
 
-def test_the_launching_trainer_is_found_on_the_stack(monkeypatch):
-    def start(*args, **kwargs):
-        raise LookupError(_lightning.launching_trainer())
-
-    monkeypatch.setattr(torch.multiprocessing, "start_processes", start)
-    monkeypatch.setenv("MASTER_PORT", "0")
-    forking = trainer(devices=2, strategy=DDPStrategy(start_method="fork"))
-    with pytest.raises(LookupError) as caught:
-        forking.fit(Net(), loader())
-    assert caught.value.args[0] is forking and _lightning.launching_trainer() is None
+def test_the_launcher_hands_over_its_trainer_once(monkeypatch):
+    seen, (kind, name) = [], _lightning.RESULTS_OF_RANKS
+    assert list(inspect.signature(getattr(kind, name)).parameters) == ["self", "worker_output", "trainer"]
+    monkeypatch.setattr(kind, name, lambda _, results, fitted: seen.append(results))
+    _patches.before_results_are_applied(seen.append)
+    launcher = trainer(strategy=DDPStrategy(start_method="fork")).strategy.launcher
+    for results in 1, 2:
+        getattr(launcher, name)(results, "the Trainer")
+    assert seen == ["the Trainer", 1, 2]
