@@ -1,6 +1,6 @@
 """Every patch that the plugin makes to Lightning's objects. Each lasts for a ``with`` block, unless it says otherwise.
 
-Most hide an attribute of one Trainer's own objects. Three reach the whole process, and so any Trainer in another thread:
+Most hide an attribute of one Trainer's own objects. Three reach the whole process, and so Trainers in other threads:
 ``stop_at_backward`` replaces ``torch.autograd.backward``, ``before_results_are_applied`` a method of the launcher's
 class, and the entry in ``BYPASSES`` one of Fabric's module class.
 """

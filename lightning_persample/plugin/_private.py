@@ -67,11 +67,12 @@ class DifferentialPrivacy(Accounted, Returning):
         total_steps: The steps to spread ``target_epsilon`` over, in all fits together. By default, this fit's.
         micro_batch_size: The most samples in one call of ``training_step``. It does not change the result. By
             default the strategy's, or else the loader's ``batch_size``.
-        method: ``"graph"`` is fast and checked against ``"loop"``, which runs one sample at a time. ``"auto"`` uses
-            the first where it is right.
+        method: ``"graph"`` records the step on a made-up sample and replays it, which is fast. ``"loop"`` runs one
+            sample at a time. ``"auto"`` uses the first where the step can be recorded.
         statistics: Log gradient norms from a noisy histogram (``"private"``), without noise and under
             ``not_private/`` (``"exact"``), or not at all (``"off"``).
-        secure_noise: On an accelerator too, take the noise from the cryptographic stream.
+        secure_noise: False takes an accelerator's noise from its own generator, which is faster and not cryptographic.
+            A CPU's always is.
         seed: Makes the run repeatable. The guarantee then lasts only while the seed is secret.
         continues: The report, checkpoint or run folder of an earlier run whose weights this one starts from, other
             than by a resume. ``epsilon``, ``steps``, ``target_epsilon`` and ``total_steps`` then count both.
@@ -97,7 +98,7 @@ class DifferentialPrivacy(Accounted, Returning):
         micro_batch_size: int | None = None,
         method: str = "auto",
         statistics: str = "private",
-        secure_noise: bool = False,
+        secure_noise: bool = True,
         seed: int | None = None,
         continues: Earlier | None = None,
         group_by: Any = None,

@@ -68,7 +68,7 @@ class PrivacySettings:
     total_steps: int | None = None
     bands: int | str = 1
     statistics: str = "private"
-    secure_noise: bool = False
+    secure_noise: bool = True
     group_by: GroupBy | None = field(default=None, repr=False)
     unit: str | None = None
     seed: int | None = field(default=None, repr=False)
