@@ -16,6 +16,8 @@ from lightning_persample.privacy._errors import PrivacyError
 from lightning_persample.privacy._training import PrivateTraining
 from lightning_persample.privacy.accounting._planning import PrivacyPlan, plan_privacy
 from lightning_persample.privacy.reporting._report import PrivacyReport
+from lightning_persample.privacy.study._budget import PrivacyBudget
+from lightning_persample.privacy.study._report import StudyReport
 
 __version__ = _version("lightning-persample")
 
@@ -25,11 +27,13 @@ __all__ = [
     "PerSampleEngine",
     "PerSampleGradients",
     "PerSampleStrategy",
+    "PrivacyBudget",
     "PrivacyError",
     "PrivacyPlan",
     "PrivacyReport",
     "PrivateTraining",
     "SampleGradients",
+    "StudyReport",
     "count_parameters",
     "fmodule",
     "graph_parameters",

@@ -19,7 +19,7 @@ PACKAGE = Path(lightning_persample.__file__).parent
 PUBLIC = {
     "": "DifferentialPrivacy Draw PerSampleEngine PerSampleGradients PerSampleStrategy PrivacyError PrivacyReport "
     "PrivacyPlan PrivateTraining SampleGradients count_parameters fmodule graph_parameters plan_privacy "
-    "register_grad_sampler replace_batch_norm tensor_utils tracking",
+    "PrivacyBudget StudyReport register_grad_sampler replace_batch_norm tensor_utils tracking",
     ".cli": "main",
     ".fmodule": "FModule average cos_sim dot element_wise_func exp from_vector get_module_from_model log normalize "
     "to_vector with_multi_gpus",
@@ -32,7 +32,7 @@ PUBLIC = {
 }
 # Folders that only group private files.
 FOLDERS = """data distributed gradients gradients.check gradients.forms gradients.graph gradients.trace model plugin
-plugin.observer privacy privacy.accounting privacy.bands privacy.isolation privacy.reporting"""
+plugin.observer privacy privacy.accounting privacy.bands privacy.isolation privacy.reporting privacy.study"""
 PUBLIC |= {f".{folder}": "" for folder in FOLDERS.split()}
 ARGUMENTS = {
     "DifferentialPrivacy": "delta max_grad_norm target_epsilon noise_multiplier clipping clipping_quantile "
@@ -50,6 +50,7 @@ MAY_IMPORT = {
     "distributed": {"model", "data", "gradients"},
     "privacy": {"model", "data", "gradients", "distributed", "scipy", "cryptography", "dp_accounting", "tqdm"},
 }
+MAY_IMPORT["privacy"] |= {"_files", "filelock", "torchmetrics"}  # for a study's budget
 OUR_PARTS_BELOW = {
     "tracking": {"gradients"},
     "plugin": {"model", "data", "gradients", "distributed", "privacy", "tracking"},

@@ -12,6 +12,6 @@ expected_batch_size: null
 total_steps: null
 bands: 1 # or more, or auto, for noise that partly cancels between steps
 statistics: private # or exact, "off"
-secure_noise: false
+secure_noise: true
 micro_batch_size: null
 method: auto # or graph, loop

@@ -1,0 +1,1 @@
+"""One privacy budget for everything that a study releases: statistics, fits, validation, metrics and tuning."""
