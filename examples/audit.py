@@ -7,8 +7,8 @@ canary pushes on a weight of its own, far harder than the bound allows. The atta
 the coins. Its count of right guesses gives a lower bound on epsilon, by the one-run method of Steinke, Nasr and
 Jagielski (arXiv:2305.08846). Deliberate faults show that the audit can fail.
 
-One fault is in the training code: a clamp on the batch's loss, which lets one outlier silence every other item. It is
-run with the trace of the data flow, which stops it, and without.
+One fault is in the training code: a clamp on the batch's loss, which lets one outlier silence every other item. The
+library must keep the samples apart all the same.
 """
 
 import argparse
@@ -29,17 +29,15 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_persample import DifferentialPrivacy
-from lightning_persample.gradients._passes import Passes
 from lightning_persample.privacy import _clipping, _noise
 from lightning_persample.privacy.bands import _noise as _banded
-from lightning_persample.privacy.isolation._traced_passes import TracedPasses
 
 PUSH = 100.0  # the norm of a canary's gradient; the bound is 1
 GUESSED = 0.05  # the share of canaries guessed present, and the share guessed absent
 RATE = 0.25
 FAULTS = ("none", "no clipping", "a tenth of the noise")
 BANDED_FAULTS = ("none", "a wrong normalisation")
-CLAMP_FAULTS = ("a clamped loss", "a clamped loss with the trace off")
+CLAMP_FAULTS = ("a clamped loss",)
 CROWD = 600  # the ordinary items beside the clamp's canaries
 ROUNDS = 4  # with bands, how many turns each item has
 
@@ -105,8 +103,8 @@ def broken(fault):
     if fault == "no clipping":
         return mock.patch.object(_clipping.Clipper, "weights", lambda _, norms: norms.new_ones(len(norms)))
     if fault == "a tenth of the noise":
-        fill = _noise.fill_normal
-        return mock.patch.object(_noise, "fill_normal", lambda out, due, *a, **k: fill(out, due / 10, *a, **k))
+        add = _noise.add_noise
+        return mock.patch.object(_noise, "add_noise", lambda sums, due, *a, **k: add(sums, due / 10, *a, **k))
     if fault == "a wrong normalisation":  # The squares of the coefficients have a mean of 1, not a sum of 1.
         init = _banded.BandedNoise.__init__
 
@@ -114,8 +112,6 @@ def broken(fault):
             init(self, multiplier, secure, [value * math.sqrt(len(column)) for value in column])
 
         return mock.patch.object(_banded.BandedNoise, "__init__", too_large)
-    if fault == "a clamped loss with the trace off":  # Comparisons with the loop, on a few samples, stay on.
-        return mock.patch.multiple(TracedPasses, together=Passes.together, check=Passes.check)
     return nullcontext()
 
 

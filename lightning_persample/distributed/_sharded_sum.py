@@ -21,7 +21,7 @@ _NO_UNIT = -1
 
 
 class ShardedSum(FlatSum):
-    """Each element has one owner, which gives it all of its noise. `totals` are this rank's pieces, flat and padded.
+    """A rank holds only what it owns: `totals` are its pieces, flat and padded. The first rank owns `extra`.
 
     A micro-batch's weighted sum is made for one bucket at a time, and sent to the owners at once. The sum for a
     parameter that FSDP does not shard is cut up all the same, and is put together when the step ends.
@@ -44,7 +44,7 @@ class ShardedSum(FlatSum):
             for name, p in parameters.items()
         }
         super().__init__(pieces, ranks, extra=extra)
-        self.parameters, self.layout, self.noise_share = parameters, layout_of(parameters), 1.0
+        self.parameters, self.layout, self.owns_extra = parameters, layout_of(parameters), ranks.rank == 0
         self._exchange = exchange
         exchange.add_to(self)
         by_unit: dict[int, dict[str, tuple[Tensor, torch.dtype]]] = defaultdict(dict)
@@ -54,6 +54,9 @@ class ShardedSum(FlatSum):
         self._bucket_of = {name: index for index, bucket in enumerate(self._buckets) for name in bucket.shapes}
         self._unsent: dict[int, Tensor] = {}
         self._whole: dict[str, Tensor] = {}
+
+    def _owner(self) -> tuple[int, int]:
+        return 0, 1
 
     def reusable_for(self, parameters: Mapping[str, nn.Parameter]) -> bool:
         return False  # There is no telling who has kept the local part of a gradient.
@@ -92,8 +95,11 @@ class ShardedSum(FlatSum):
         reduce_scatter(row, buffer.view(-1))
         add_each([self.totals[name] for name in bucket.shapes], [row[at] for at in bucket.columns.values()])
 
-    def reduce(self) -> None:
+    def collect(self) -> None:
         self._ranks.sum(self.extra)
+
+    def distribute(self) -> None:
+        self._ranks.copy_from_rank_zero([self.extra])
         for bucket in self._buckets:
             if bucket.unit == _NO_UNIT:
                 buffer = self._empty(bucket)

@@ -9,8 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_persample.privacy._noise import IndependentNoise
-from lightning_persample.privacy._random import Stream
 from lightning_persample.privacy._settings import check_positive
 
 _OCTAVES = 14
@@ -32,7 +30,7 @@ def split_noise(noise_multiplier: float) -> tuple[float, float]:
 class NormCounter:
     """Counts each sample's norm in one of `BINS` public bins around `center`: with noise, exactly, both or neither.
 
-    Its methods take `counts` `[SIZE]`, which hold the noisy counts and then the exact ones.
+    Its methods take `counts`, whose first `SIZE` elements are the exact counts and then the noisy ones.
     """
 
     center: float
@@ -46,16 +44,8 @@ class NormCounter:
         return split_noise(noise_multiplier) if self.noisy else (noise_multiplier, 0.0)
 
     def halves(self, counts: Tensor) -> tuple[Tensor, Tensor]:
-        return counts[:BINS], counts[BINS:]
-
-    def start(self, counts: Tensor, noise: IndependentNoise, stream: Stream, world_size: int) -> None:
-        """Overwrite the counts with this rank's share of their noise, which is independent from step to step."""
-        noisy, exact = self.halves(counts)
-        if self.noisy:
-            deviation = 1 / math.sqrt(world_size) * self.split(noise.multiplier)[1]
-            IndependentNoise(noise.multiplier, noise.secure).fill([noisy], deviation, stream)
-        if self.exact:
-            exact.zero_()
+        """The noisy counts and the exact ones."""
+        return counts[BINS : self.SIZE], counts[:BINS]
 
     def add(self, counts: Tensor, squared_norms: list[Tensor]) -> None:
         """Add 1 to one bin for each row of `squared_norms`. A norm that is not finite goes in the top bin."""

@@ -1,6 +1,6 @@
 """All that the guarantee of one step depends on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -8,8 +8,8 @@ from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.distributed._sum import FlatSum
 from lightning_persample.privacy._clipping import Clipper
 from lightning_persample.privacy._histogram import NormCounter
-from lightning_persample.privacy._noise import IndependentNoise
-from lightning_persample.privacy._random import Randomness
+from lightning_persample.privacy._noise import IndependentNoise, add_noise
+from lightning_persample.privacy._random import Randomness, Stream
 from lightning_persample.privacy._sampling import PoissonSampler
 from lightning_persample.privacy.accounting._entry import Entry
 from lightning_persample.privacy.bands._noise import BandedNoise
@@ -27,6 +27,7 @@ class Mechanism:
     clipper: Clipper
     noise: IndependentNoise | BandedNoise
     histogram: NormCounter
+    _streams: dict[int, Stream] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def entry(self) -> Entry:
@@ -34,17 +35,22 @@ class Mechanism:
         return Entry(self.sampler.rate, self.noise.multiplier, 1, self.noise.bands)
 
     def start(self, total: FlatSum, randomness: Randomness, step: int, ranks: Ranks) -> None:
-        """Overwrite `total` with this rank's noise. So it never holds a sum without any, and needs no zeroing."""
-        stream = randomness.stream("noise", step)
-        for_sum, _ = self.histogram.split(self.noise.multiplier)
-        deviation = total.noise_share * for_sum * self.clipper.bound / self.sampler.expected_size
-        self.noise.start(total, deviation, stream, step)
-        independent = IndependentNoise(self.noise.multiplier, self.noise.secure)
-        self.histogram.start(total.extra, independent, stream, ranks.world_size)
+        """Empty `total`. For an accelerator, the host starts to make the step's random bits."""
+        total.zero()
+        self._streams[step] = stream = randomness.stream("noise", step)
+        sent = [share.values for share in total.shares if share.values.device.type not in ("cpu", "mps")]
+        if sent and self.noise.secure and self.noise.multiplier:
+            stream.run_ahead(sum(map(len, sent)), sent[0].device)
 
     def finish(self, total: FlatSum, randomness: Randomness, step: int, ranks: Ranks) -> None:
-        """Turn this rank's `total` into what is released: the noisy sum over all ranks."""
-        total.reduce()
+        """Turn this rank's `total` into what is released: the sum over all ranks, with noise, on a public grid."""
+        stream = self._streams.pop(step)
+        for_sum, for_counts = self.histogram.split(self.noise.multiplier)
+        total.collect()
+        self.noise.add(total, for_sum * self.clipper.bound / self.sampler.expected_size, stream, step)
+        if total.owns_extra:
+            add_noise(self.histogram.halves(total.extra)[0], for_counts, stream, secure=self.noise.secure)
+        total.distribute()
 
     def weights(self, squared_norms: Tensor) -> Tensor:
         """Each sample's weight in the released mean. The divisor is the draw's expected size, never its real one."""

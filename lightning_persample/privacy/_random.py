@@ -4,6 +4,7 @@ import hashlib
 import os
 import random
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -11,11 +12,14 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from torch import Tensor
 
 T = TypeVar("T")
 
 _KEY_BYTES = 16
 _BLOCK_BYTES = 16
+_ZEROS = memoryview(bytes(1 << 22))
+_MOST_AHEAD = 1 << 27  # words, or 1 GiB of pinned memory
 _TWISTER_WORDS = 624
 # Where the Mersenne Twister's words begin in torch.get_rng_state(), in units of 64 bits.
 _TORCH_WORDS_OFFSET = 3
@@ -26,19 +30,55 @@ class Stream:
 
     def __init__(self, key: bytes) -> None:
         self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(_BLOCK_BYTES))).encryptor()
-        self._zeros = b""
         self._buffer = np.empty(_BLOCK_BYTES, np.uint8)
+        self._ahead: tuple[Tensor, Future[None]] | None = None
+
+    def _fill(self, buffer: np.ndarray, size: int) -> None:
+        """`buffer` holds bytes, and the cipher wants it a block longer than `size`."""
+        for start in range(0, size, len(_ZEROS)):
+            self._cipher.update_into(_ZEROS[: size - start], buffer[start:].data)
 
     def take(self, size: int) -> np.ndarray:
         """The next `size` bytes as uint8, in a buffer that the next call overwrites."""
-        if size > len(self._zeros):
-            self._zeros, self._buffer = bytes(size), np.empty(size + _BLOCK_BYTES, np.uint8)
-        self._cipher.update_into(memoryview(self._zeros)[:size], self._buffer.data)
+        if size + _BLOCK_BYTES > len(self._buffer):
+            self._buffer = np.empty(size + _BLOCK_BYTES, np.uint8)
+        self._fill(self._buffer, size)
         return self._buffer[:size]
 
     def integers(self, count: int) -> np.ndarray:
         """`count` uniform uint64 values."""
         return self.take(8 * count).view(np.uint64).copy()
+
+    def words(self, count: int, device: torch.device) -> Tensor:
+        """`count` uniform int64 values on `device`, which is not waited for."""
+        if self._ahead is not None and count <= len(self._ahead[0]):
+            words, made = self._ahead
+            made.result()
+            self._ahead = words[count:], made
+        else:
+            words = _host_words(count, device)
+            self._fill(words.numpy().view(np.uint8), 8 * count)
+        return words[:count].to(device, non_blocking=device.type == "cuda")
+
+    def run_ahead(self, count: int, device: torch.device) -> None:
+        """Start a thread that makes the next `count` of `words`, while the device computes."""
+        count = min(count, _MOST_AHEAD)
+        words, pool = _host_words(count, device), ThreadPoolExecutor(1)
+        fill = Stream(self.take(_KEY_BYTES).tobytes())._fill
+        self._ahead = words[:count], pool.submit(fill, words.numpy().view(np.uint8), 8 * count)
+        pool.shutdown(wait=False)
+
+    def blocks_at(self, positions: np.ndarray) -> np.ndarray:
+        """Two uniform uint64 values for each position, which do not depend on what other positions are asked for."""
+        counters = np.zeros((len(positions), 2), np.uint64)
+        counters[:, 0] = positions
+        # This is counter mode under a new key, for the chosen counters alone.
+        cipher = Cipher(algorithms.AES(self.take(_KEY_BYTES).tobytes()), modes.ECB()).encryptor()
+        return np.frombuffer(cipher.update(counters.tobytes()), np.uint64).reshape(-1, 2)
+
+
+def _host_words(count: int, device: torch.device) -> Tensor:
+    return torch.empty(count + _BLOCK_BYTES // 8, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
 
 
 @dataclass(frozen=True)

@@ -218,6 +218,7 @@ def noise():
     error = 5 / math.sqrt(pieces.shape[1])
     assert (pieces.std(1) - 1).abs().max() < error and pieces.mean(1).abs().max() < error
     assert (pieces.corrcoef() - torch.eye(len(pieces))).abs().max() < error
+    assert all(len(grad.unique()) < 5000 for grad in (table, sharded, replicated))  # on the grid
     copies = [None] * dist.get_world_size()
     dist.all_gather_object(copies, replicated)
     assert all(torch.equal(each, replicated) for each in copies)

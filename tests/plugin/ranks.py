@@ -27,6 +27,7 @@ from torchmetrics import AUROC, CatMetric, MeanMetric
 from torchmetrics.retrieval import RetrievalMRR
 
 from lightning_persample import PerSampleStrategy, PrivacyError
+from lightning_persample.distributed import _sum
 from tests.plugin import parts
 from tests.plugin.parts import Counter, Net, bags, by_hand, loader, noiseless, private, rows, weights
 from tests.plugin.test_manual import Adversarial
@@ -66,11 +67,14 @@ def updates():
             model.register_buffer("constant", torch.tensor(float(rank())))
             expected = by_hand(built(), data, 0.5 if privacy else None, steps=2)
             fit = trainer(*[noiseless(data)] * privacy, strategy=strategy, max_epochs=2, accumulate_grad_batches=3)
-            with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+            with (
+                mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce,
+                mock.patch.object(_sum, "reduce_scatter", wraps=_sum.reduce_scatter) as reduce_scatter,
+            ):
                 fit.fit(model, loader(data, batch_size=2))
             torch.testing.assert_close(weights(model), expected)
             assert_same_on_all_ranks((weights(model).tolist(), model.constant.item()))
-            assert sum(call.args[0].numel() > 1 for call in all_reduce.call_args_list) == 2
+            assert sum(call.args[0].numel() > 1 for call in all_reduce.call_args_list) + reduce_scatter.call_count == 2
 
 
 def order():

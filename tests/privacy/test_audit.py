@@ -16,10 +16,9 @@ def test_the_audit_exceeds_the_reported_epsilon_only_under_a_fault(fault):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", script["CLAMP_FAULTS"])
-def test_the_trace_is_what_stops_a_clamped_loss(fault):
-    result = audit(epsilon=1.0, delta=1e-9, canaries=48, steps=48, confidence=0.9999, fault=fault)
-    assert (result.lower_bound > result.reported) == ("trace off" in fault), result
+def test_a_clamped_loss_shows_nothing():
+    result = audit(epsilon=1.0, delta=1e-9, canaries=48, steps=48, confidence=0.9999, fault="a clamped loss")
+    assert result.lower_bound <= result.reported, result
 
 
 def test_the_lower_bound_where_it_can_be_worked_by_hand():

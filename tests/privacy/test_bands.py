@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from lightning_persample import PrivacyError, PrivacyReport, PrivateTraining, plan_privacy
 from lightning_persample.privacy.bands import _choice
 from lightning_persample.privacy.bands._coefficients import coefficients, running_error
+from lightning_persample.privacy.bands._noise import BandedNoise
 from tests.privacy.training import MODES, Idle, Module, fit, mlp, private, regression
 
 pytestmark = pytest.mark.filterwarnings("ignore:seed=")
@@ -173,7 +174,7 @@ def test_earlier_noise_is_never_stored():
         unit_noise(model, private, draw)
     assert len(pickle.dumps(private.state_dict())) < 2000
     with pytest.raises(TypeError, match="secret"):
-        copy.deepcopy(private._noise)
+        copy.deepcopy(BandedNoise(1.0, True, coefficients(4, 8)))
 
 
 def tallies(private, model, steps):

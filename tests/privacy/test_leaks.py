@@ -73,7 +73,7 @@ def test_the_draws_reach_the_files_only_through_the_noisy_sums(monkeypatch):
         assert "grad_norm/histogram" in logged.keys
         return re.sub(f"/{folder}\\b", "", pformat([rows, logged.config, checkpoint, texts]))
 
-    monkeypatch.setattr(FlatSum, "reduce", reduce_to_fixed_sums)
+    monkeypatch.setattr(FlatSum, "distribute", reduce_to_fixed_sums)
     items = regression(200)
     run("first", items)
     run("second", [(x * 3, y * (torch.nan if index % 9 == 5 else 1)) for index, (x, y) in enumerate(items)])

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from lightning_persample import PerSampleStrategy
-from tests.privacy.test_noise import assert_independent
 from tests.privacy.training import MODES, Idle, Module, fit, flat, mlp, private, regression
 
 pytestmark = [
@@ -42,17 +41,19 @@ def test_each_mode_gives_one_result_on_one_device_and_resumed_from_two_on_three(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [None, 3])
-def test_ranks_add_independent_shares_of_the_noise(seed, monkeypatch):
-    reduce = torch.distributed.all_reduce
+def test_each_rank_adds_its_own_noise_and_all_release_the_same_sum_on_the_grid(seed):
+    class Keeping(Module):
+        def on_train_end(self):
+            torch.save((self.gradients[0], dp.state_dict()["adaptive"]["window"][0]), f"rank{self.global_rank}.pt")
 
-    def recording(tensor, *args, **kwargs):
-        if tensor.numel() >= 40_000:
-            torch.save(tensor[:40_000].clone(), f"share{torch.distributed.get_rank()}.pt")
-        return reduce(tensor, *args, **kwargs)
-
-    monkeypatch.setattr(torch.distributed, "all_reduce", recording)
-    module = Module(Idle(20_000), lr=1.0)
-    before = flat(module.parameters())
-    fit(module, regression(20), private(seed=seed, statistics="off"), 1, batch_size=2, **on(3))
-    assert_independent(torch.load(f"share{rank}.pt") for rank in range(3))
-    assert (flat(module.parameters()) - before).std() == pytest.approx(1 / 6, rel=0.02)
+    dp = private(seed=seed, clipping="adaptive")
+    fit(Keeping(Idle(20_000)), regression(20), dp, 1, batch_size=2, **on(3))
+    (noise, counts), *others = (torch.load(f"rank{rank}.pt") for rank in range(3))
+    assert all(torch.equal(noise, theirs) and counts == their_counts for theirs, their_counts in others)
+    assert not (noise * 2**11).frac().any() and not (torch.tensor(counts[:-2]) * 2**6).frac().any()
+    assert 3 < torch.tensor(counts[:-2]).std() < 12
+    for piece in noise.chunk(6):
+        assert piece.std() == pytest.approx(1.01 / 6, rel=0.05)
+    # No stretch of one rank's noise comes again in another's.
+    overlaps = torch.fft.irfft(torch.fft.rfft(noise).abs().square()) / noise.square().sum()
+    assert overlaps[1:].abs().max() < 0.04

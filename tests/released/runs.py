@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from lightning_persample import PerSampleGradients
-from tests.plugin.parts import Net, bags, loader, pad, private, rows, trainer, weights
+from tests.plugin.parts import Net, bags, loader, pad, private, rows, trainer
 
 # Each is the callback's options, the Trainer's, the middle layer, the data and its collate function.
 SEEDED = {
@@ -47,8 +47,7 @@ def record(folder):
     folder.mkdir()
     results = {}
     for name in SEEDED:
-        model, dp, _ = seeded_run(name)
-        results[name] = {"epsilon": dp.epsilon, "weights": weights(model).tolist()}
+        results[name] = {"epsilon": seeded_run(name)[1].epsilon}
     (folder / "seeded.json").write_text(json.dumps(results) + "\n")
     for name in CHECKPOINTED:
         seeded_run(name, SAVED_AT)[2].save_checkpoint(folder / f"{name}.ckpt")

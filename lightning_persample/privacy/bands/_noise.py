@@ -1,77 +1,67 @@
 """Gaussian noise that takes back part of the noise of the last few steps."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from lightning_persample.distributed._sum import FlatSum
-from lightning_persample.privacy._noise import IndependentNoise
+from lightning_persample.distributed._sum import FlatSum, Part
+from lightning_persample.privacy._noise import add_noise
 from lightning_persample.privacy._random import Stream
-
-
-class _Part(NamedTuple):
-    """This rank's values of one parameter. If it changes in any of these ways, it counts as a new parameter."""
-
-    name: str
-    size: int
-    device: torch.device
-    dtype: torch.dtype
 
 
 class BandedNoise:
     """The noise of one entry of the ledger: `x`, where `sum(coefficients[k] * x[t - k])` is independent `N(0, 1)`.
 
-    The history is at unit scale, so the bound may change between steps. A parameter's history starts when it is first
-    trained, and from then on advances at every step: if it paused, one step's band would reach into a unit's next turn.
+    A history holds the last `b - 1` values of `coefficients[0] * x`, unrounded, with step `t` in row `t % (b - 1)`. It
+    is at unit scale, so the bound may change between steps. A part's history starts when this rank first owns it, and
+    then advances at every step, trained or not: if it paused, one step's band would reach into a unit's next turn.
+    Starting a history again at zero is safe at any step, as that only cuts the earlier steps' bands short.
     """
 
     def __init__(self, multiplier: float, secure: bool, coefficients: Sequence[float]) -> None:
         self.multiplier, self.secure, self.bands = multiplier, secure, len(coefficients)
         self._coefficients = coefficients
-        self._histories: list[_History] = []
-        self._values: dict[_Part, Tensor] = {}
+        self._places: list[dict[Part, slice]] = []
+        self._histories: list[Tensor] = []  # one for each share of the sum
+        self._untrained: dict[Part, Tensor] = {}
+        self._next_step: int | None = None
 
-    def start(self, total: FlatSum, deviation: float, stream: Stream, step: int) -> None:
-        """Overwrite this rank's part of `total` with the noise of `step`. One that was dropped unreleased keeps it."""
-        outs = {_Part(name, out.numel(), out.device, out.dtype): out.view(-1) for name, out in total.totals.items()}
-        self._take_in([part for part in outs if part not in self._values])
-        for history in self._histories:
-            # `stream` moves on by as much whether or not this step has been tried before.
-            history.advance(step, IndependentNoise(self.multiplier, self.secure), Stream(stream.take(16).tobytes()))
-        for part, out in outs.items():
-            torch.mul(self._values[part][step % (self.bands - 1)], deviation, out=out)
+    def add(self, total: FlatSum, deviation: float, stream: Stream, step: int) -> None:
+        """Add the noise of `step` to the part of `total` that this rank owns."""
+        if step != self._next_step:  # The last step was interrupted, and may have left its row half written.
+            self._places, self._histories, self._untrained = [], [], {}
+        self._next_step = None
+        self._follow(total)
+        for share, history in zip(total.shares, self._histories, strict=True):
+            self._advance(history, share.values, deviation / self._coefficients[0], stream, step)
+        for history in self._untrained.values():
+            self._advance(history, torch.zeros_like(history[0]), 1.0, stream, step)
+        self._next_step = step + 1
 
-    def _take_in(self, parts: list[_Part]) -> None:
-        alike = defaultdict(list)
-        for part in parts:
-            alike[part.device, part.dtype].append(part)
-        for (device, dtype), members in alike.items():
-            sizes = [part.size for part in members]
-            rows = torch.zeros(self.bands - 1, sum(sizes), device=device, dtype=dtype)
-            self._histories.append(_History(rows, self._coefficients))
-            self._values.update(zip(members, rows.split(sizes, dim=1), strict=True))
+    def _advance(self, history: Tensor, values: Tensor, deviation: float, stream: Stream, step: int) -> None:
+        first, *others, last = self._coefficients
+        # Not one matrix product, which torch.set_float32_matmul_precision may round to half precision.
+        row = history[step % len(history)].mul_(-last / first)
+        for age, coefficient in enumerate(others, 1):
+            row.add_(history[(step - age) % len(history)], alpha=-coefficient / first)
+        add_noise(values.add_(row, alpha=deviation), deviation, stream, secure=self.secure, unrounded=row)
+
+    def _follow(self, total: FlatSum) -> None:
+        """Lay the histories out as the sum is, if other parameters are trained than at the last step."""
+        places = [share.places for share in total.shares]
+        if places == self._places and [len(s.values) for s in total.shares] == [h.shape[1] for h in self._histories]:
+            return
+        known = self._untrained
+        for earlier, history in zip(self._places, self._histories, strict=True):
+            known |= {part: history[:, place] for part, place in earlier.items()}
+        self._places = places
+        self._histories = [share.values.new_zeros(self.bands - 1, len(share.values)) for share in total.shares]
+        for now, history in zip(places, self._histories, strict=True):
+            for part in now.keys() & known.keys():
+                history[:, now[part]] = known[part]
+        self._untrained = {part: rows.clone() for part, rows in known.items() if part.name not in total.totals}
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("Earlier noise is secret, so it cannot be pickled or copied. Save state_dict() instead.")
-
-
-class _History:
-    """The last `b - 1` noise vectors of some parameters. That of step `t` is in row `t % (b - 1)`."""
-
-    def __init__(self, rows: Tensor, coefficients: Sequence[float]) -> None:
-        self._rows, self._coefficients = rows, coefficients
-        self._step: int | None = None
-
-    def advance(self, step: int, independent: IndependentNoise, stream: Stream) -> None:
-        if step == self._step:
-            return
-        first, *others = self._coefficients
-        noise = torch.empty_like(self._rows[0])
-        independent.fill([noise], 1 / first, stream)
-        # Not one matrix product, which torch.set_float32_matmul_precision may round to half precision.
-        for age, coefficient in enumerate(others, 1):
-            noise.add_(self._rows[(step - age) % len(others)], alpha=-coefficient / first)
-        self._rows[step % len(others)], self._step = noise, step
