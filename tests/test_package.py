@@ -37,11 +37,11 @@ PUBLIC |= {f".{folder}": "" for folder in FOLDERS.split()}
 ARGUMENTS = {
     "DifferentialPrivacy": "delta max_grad_norm target_epsilon noise_multiplier clipping clipping_quantile "
     "expected_batch_size total_steps micro_batch_size method statistics secure_noise seed continues "
-    "group_by unit bands",
+    "group_by unit bands noise_schedule",
     "PerSampleEngine": "model loss_fn collate_fn method",
     "PerSampleGradients": "every_n_steps grad_sample method",
 }
-ARGUMENTS["PrivateTraining"] = "model loader epochs " + ARGUMENTS["DifferentialPrivacy"]
+ARGUMENTS["PrivateTraining"] = "model loader epochs micro_batch_size method continues privacy"
 EVERYWHERE = {"torch", "numpy", "_torch", "_patch"}
 MAY_IMPORT = {
     "model": set(),

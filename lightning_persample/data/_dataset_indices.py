@@ -55,9 +55,9 @@ def read_indices(loader: Any, world_size: int) -> tuple[DatasetIndices | None, l
     if not len(indices):
         return None, [f"The training set ({type(loader.dataset).__name__}) is empty. Give the loader some items."]
     digest, by_dataset = hashlib.sha256(), dict[int, list[Any]]()
-    for dataset, places in _places(loader.dataset, indices):
-        digest.update(repr(places).encode() if isinstance(places, range) else places.tobytes())
-        by_dataset.setdefault(id(dataset), []).append(places)
+    for dataset, own in places(loader.dataset, indices):
+        digest.update(repr(own).encode() if isinstance(own, range) else own.tobytes())
+        by_dataset.setdefault(id(dataset), []).append(own)
     for parts in by_dataset.values():
         if len(parts) > 1 or not isinstance(parts[0], range):
             values, counts = np.unique(np.concatenate([_array(part) for part in parts]), return_counts=True)
@@ -72,6 +72,20 @@ def read_indices(loader: Any, world_size: int) -> tuple[DatasetIndices | None, l
         weights = (sampler.weights.double() / sampler.weights.max()).detach().cpu().numpy()
         digest.update(weights.tobytes())
     return DatasetIndices(indices, digest.hexdigest()[:16], weights), []
+
+
+def visited(loader: Any) -> Any:
+    """The indices that any loader visits, or `None` if they cannot be told without running it."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return None
+    sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if isinstance(sampler, DistributedSampler) and sampler.dataset is not loader.dataset:
+        sampler = getattr(sampler.dataset, "_sampler", None)  # Lightning has wrapped the user's sampler.
+    if type(sampler) is WeightedRandomSampler:
+        return np.flatnonzero(sampler.weights.cpu().numpy())
+    known = (RandomSampler, SequentialSampler, DistributedSampler, SubsetRandomSampler, *_LISTS)
+    has_batches = isinstance(loader.batch_sampler, BatchSampler)
+    return _indices(sampler) if has_batches and isinstance(sampler, known) and len(sampler) else None
 
 
 def _sampling_problems(loader: DataLoader, world_size: int) -> list[str]:
@@ -123,13 +137,13 @@ def _indices(sampler: Any) -> Any:
     return np.sort(np.asarray(sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler, np.int64))
 
 
-def _places(dataset: Any, indices: Any) -> Iterator[tuple[Any, Any]]:
+def places(dataset: Any, indices: Any) -> Iterator[tuple[Any, Any]]:
     """Follow indices through subsets and concatenations, down to the datasets that hold the items."""
     if isinstance(dataset, Subset):
-        yield from _places(dataset.dataset, np.asarray(dataset.indices, np.int64)[_array(indices)])
+        yield from places(dataset.dataset, np.asarray(dataset.indices, np.int64)[_array(indices)])
     elif isinstance(dataset, ConcatDataset):
         for part, own in zip(dataset.datasets, _by_part(dataset, indices), strict=True):
-            yield from _places(part, own)
+            yield from places(part, own)
     else:
         yield dataset, indices if isinstance(indices, range) else _from_start(dataset, indices)
 

@@ -2,10 +2,13 @@
 
 import hashlib
 import math
-import warnings
+import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from decimal import Decimal, InvalidOperation
 from functools import partial
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
 _ITEMS_AT_A_TIME = 64
+_INVISIBLE = "\ufeff\u200b"  # A byte order mark, as at the start of a file, and a space with no width.
 _WANTED = "one id for each row of the dataset, as a list, array, tensor or pandas column, or a function of an item"
 
 
@@ -23,6 +27,8 @@ class Groups:
 
     rows: np.ndarray
     starts: np.ndarray
+    ids: frozenset[Hashable] = field(default=frozenset(), repr=False)
+    """Those that a function in `group_by` gave. They last as long as the loader, to be compared with validation's."""
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -53,32 +59,55 @@ class GroupBy:
         """The groups of the loader's items at these indices. A `ValueError` says why they cannot be told."""
         dataset: Any = loader.dataset
         rows = np.arange(len(indices)) if isinstance(indices, range) else np.asarray(indices)
+        ids = []
         if callable(self._ids):
-            numbers = _numbered(_read_ids(self._ids, loader, indices), "The function in group_by gives")
+            ids = read_items(loader, dataset, indices, partial(_id_of, self._ids))
+            numbers = _numbered(ids, "The function in group_by gives")
         else:
-            _check_alignment(len(self._ids), dataset)
+            _check_alignment(self._ids, dataset)
             numbers = self._ids[rows]
         sizes = np.bincount(numbers)
-        return Groups(rows[np.argsort(numbers, kind="stable")], np.concatenate([[0], sizes[sizes > 0].cumsum()]))
+        starts = np.concatenate([[0], sizes[sizes > 0].cumsum()])
+        return Groups(rows[np.argsort(numbers, kind="stable")], starts, frozenset(ids))
+
+    def count_rows_in(self, groups: Groups, training: DataLoader, other: DataLoader, indices: Sequence[int]) -> int:
+        """How many of the rows of `other` at these indices belong to the `groups` of `training`, where ids show it."""
+        if not callable(self._ids):
+            dataset: Any = other.dataset
+            rows = np.asarray(indices)
+            while dataset is not training.dataset and isinstance(dataset, Subset):
+                dataset, rows = dataset.dataset, np.asarray(dataset.indices, np.int64)[rows]
+            return int(np.isin(self._ids[rows], self._ids[groups.rows]).sum()) if dataset is training.dataset else 0
+        try:
+            ids = read_items(other, other.dataset, indices, partial(_id_of, self._ids))
+        except ValueError:  # Items of public data need no id.
+            return 0
+        numeric = any(map(_has_number, groups.ids | {*ids}))
+        known = {_spelling(each, numeric) for each in groups.ids}
+        return sum(each is not None and _spelling(each, numeric) in known for each in ids)
 
 
-def _read_ids(id_of: Callable[[Any], Any], loader: DataLoader, indices: Sequence[int]) -> list[Any]:
-    """One pass over the dataset, with the loader's workers."""
+def read_items(loader: DataLoader, dataset: Any, indices: Any, read: Callable[[Any], Any]) -> list[Any]:
+    """`read(item)` for the items of `dataset` at these indices, with the loader's workers."""
     options = {name: getattr(loader, name) for name in ("num_workers", "worker_init_fn", "multiprocessing_context")}
     batches = DataLoader(
-        loader.dataset,
+        dataset,
         _ITEMS_AT_A_TIME,
         sampler=indices if isinstance(indices, range) else np.asarray(indices).tolist(),
-        collate_fn=partial(_ids_of, id_of),
+        collate_fn=partial(_each, read),
         generator=torch.Generator(),
         **options,
     )
     return [each for batch in batches for each in batch]
 
 
-def _ids_of(id_of: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+def _each(read: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+    return [read(item) for item in items]
+
+
+def _id_of(id_of: Callable[[Any], Any], item: Any) -> Hashable:
     try:
-        return [_plain(id_of(item)) for item in items]
+        return _plain(id_of(item))
     except Exception as error:
         raise ValueError(
             f"The function in group_by failed with {type(error).__name__}: {error}\n"
@@ -120,7 +149,33 @@ def _numbered(ids: Any, source: str) -> np.ndarray:
             f"{source} a missing id (None, NaN or empty) for {len(missing)} of {len(numbers)} rows, first at position "
             f"{missing[0]}. Rows of one person would then be protected apart. Give each row an id, or drop those rows."
         )
+    spellings: dict[Hashable, int] = {}
+    numeric = any(map(_has_number, known))
+    for value, number in known.items():
+        if (other := spellings.setdefault(_spelling(value, numeric), number)) != number:
+            first, second = (int((numbers == each).argmax()) for each in (other, number))
+            raise ValueError(
+                f"{source} ids at positions {first} and {second} that differ only in type, outer spaces or Unicode "
+                'form, as 17 and "17" do. Rows of one person would then be protected apart. Spell each id one way: '
+                "with pandas, read the column with dtype=str, and apply .str.strip().str.normalize('NFKC')."
+            )
     return numbers
+
+
+def _has_number(value: Hashable) -> bool:
+    return any(map(_has_number, value)) if isinstance(value, tuple) else isinstance(value, Number)
+
+
+def _spelling(value: Hashable, numeric: bool) -> Hashable:
+    """What all spellings of an id share. Among `numeric` ids, "017" and "17.0" are spellings of 17 too."""
+    if isinstance(value, tuple):
+        return tuple(_spelling(part, numeric) for part in value)
+    text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+    text = unicodedata.normalize("NFKC", text).strip().strip(_INVISIBLE).strip()
+    with suppress(InvalidOperation):
+        if numeric and (number := Decimal(text)).is_finite():
+            return number
+    return text
 
 
 def _plain(value: Any) -> Hashable:
@@ -141,8 +196,8 @@ def _plain(value: Any) -> Hashable:
     return value if (value == value) is True else None
 
 
-def _check_alignment(count: int, dataset: Any) -> None:
-    select = "[ids[i] for i in subset.indices]"
+def _check_alignment(numbers: np.ndarray, dataset: Any) -> None:
+    count, select = len(numbers), "[ids[i] for i in subset.indices]"
     if count != len(dataset):
         raise ValueError(
             f"group_by has the wrong length: {count} ids, but the loader's {type(dataset).__name__} has {len(dataset)} "
@@ -152,10 +207,11 @@ def _check_alignment(count: int, dataset: Any) -> None:
     while isinstance(dataset, Subset):
         own = np.asarray(dataset.indices, np.int64)
         places, dataset = own if places is None else own[places], dataset.dataset
-    if places is not None and len(dataset) == count and (places != np.arange(count)).any():
-        warnings.warn(
+    if places is None or len(dataset) != count:
+        return
+    if (_numbered(numbers[places], "") != numbers).any():  # The two readings give different groups.
+        raise ValueError(
             "The loader's dataset is a Subset that holds all rows in another order, so the ids in group_by are "
-            "ambiguous. They are read in the Subset's order: ids[i] belongs to loader.dataset[i]. If they are in the "
-            f"order of the dataset behind it, no one is protected as a whole: pass {select}, or a function of an item.",
-            stacklevel=2,
+            "ambiguous: they may be in its order, or in that of the dataset behind it. Give the loader that dataset "
+            "and its ids, as Poisson draws need no shuffling, or make group_by a function of an item."
         )

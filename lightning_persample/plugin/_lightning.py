@@ -18,6 +18,8 @@ from lightning_persample._twins import twin_for, twins
 FabricLoader = _FabricDataLoader
 FABRIC_BACKWARD_CHECK = _FabricModule, "_register_backward_hook"
 """The method by which a Fabric module makes any backward pass but ``fabric.backward`` raise."""
+LOGGED_HYPERPARAMETERS = "_hparams_initial"
+"""The attribute of a module or a data module that a Trainer hands to its loggers."""
 RESULTS_OF_RANKS = _MultiProcessingLauncher, "_recover_results_in_main_process"
 """The method that the parent of spawned or forked ranks calls next after reading their results, with its Trainer."""
 

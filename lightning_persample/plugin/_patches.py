@@ -129,6 +129,11 @@ def watch_training_logs(trainer: Trainer, seen: Callable[[str, str], None]) -> P
     return _wrap(_lightning.training_results(trainer), "log", log)
 
 
+def with_logged_hyperparameters(owner: object, hyperparameters: Any) -> Patch:
+    """Give the loggers these in place of what a module or a data module has saved."""
+    return patch_attributes(owner, **{_lightning.LOGGED_HYPERPARAMETERS: hyperparameters})
+
+
 # Ranks
 
 
@@ -226,6 +231,11 @@ def take_over_checkpoints(trainer: Trainer, dump: Callable[..., dict[str, Any]])
     """
     connector = _lightning.checkpoint_connector(trainer)
     connector.dump_checkpoint = partial(dump, trainer, partial(type(connector).dump_checkpoint, connector))
+
+
+def take_over_saving(trainer: Trainer, save: Callable[..., None]) -> Patch:
+    """Run ``save(original, checkpoint, filepath, ...)`` in place of the strategy's ``save_checkpoint``."""
+    return _wrap(trainer.strategy, "save_checkpoint", save)
 
 
 def watch_added_keys(module: LightningModule, keys: set[str]) -> Patch:

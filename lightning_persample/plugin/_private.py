@@ -1,8 +1,9 @@
 """The DifferentialPrivacy callback."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -15,10 +16,14 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_persample._twins import twins
 from lightning_persample.gradients._runner import check_method
 from lightning_persample.plugin import _lightning, _patches, _ranks
+from lightning_persample.plugin._checkpoints import STATE_KEY, Checkpoints
 from lightning_persample.plugin._evaluation import ragged_evaluation
+from lightning_persample.plugin._hyperparameters import data_kept_from_loggers, drop_data
 from lightning_persample.plugin._lineage import a_known_module_is_configuring, inherit_ledger
+from lightning_persample.plugin._loaders import LoaderChecks
 from lightning_persample.plugin._private_fit import PrivateFit
 from lightning_persample.plugin._progress import Progress
+from lightning_persample.plugin._schedules import StretchedSchedules
 from lightning_persample.plugin._spawn import Returning, leave_note, recover_note, return_to_parent
 from lightning_persample.plugin._strategy import PerSampleStrategy
 from lightning_persample.privacy._disclosure import Disclosure, remember
@@ -44,6 +49,15 @@ _SEED_IN_CONFIG = (
 )
 
 
+@dataclass
+class _AroundTheFit:
+    """What lasts as long as a fit, beside its steps."""
+
+    checkpoints: Checkpoints
+    loaders: LoaderChecks
+    schedules: StretchedSchedules | None = None
+
+
 class DifferentialPrivacy(Accounted, Returning):
     """Trains an unchanged LightningModule and DataLoader with DP-SGD.
 
@@ -60,6 +74,8 @@ class DifferentialPrivacy(Accounted, Returning):
         max_grad_norm: The bound on each sample's gradient norm; with adaptive clipping, its first value.
         target_epsilon: Set the noise so that training ends within this. Give this or ``noise_multiplier``.
         noise_multiplier: The noise of a whole step, statistics included, over its sensitivity. 0 gives no privacy.
+        noise_schedule: With ``target_epsilon``, the relative noise of equally long stages of the run. ``[2, 1]`` gives
+            the first half twice the noise of the second.
         clipping: ``"flat"``, ``"per_layer"``, ``"automatic"`` or ``"adaptive"``.
         clipping_quantile: The quantile of the norms that adaptive clipping follows.
         expected_batch_size: The mean size of a draw, over all ranks. By default the loader's ``batch_size`` times the
@@ -75,7 +91,8 @@ class DifferentialPrivacy(Accounted, Returning):
             A CPU's always is.
         seed: Makes the run repeatable. The guarantee then lasts only while the seed is secret.
         continues: The report, checkpoint or run folder of an earlier run whose weights this one starts from, other
-            than by a resume. ``epsilon``, ``steps``, ``target_epsilon`` and ``total_steps`` then count both.
+            than by a resume, or the ``state_dict()`` of its Opacus accountant. ``epsilon``, ``steps``,
+            ``target_epsilon`` and ``total_steps`` then count both.
         group_by: Protects all rows of one person together. It is one id for each row, where ``ids[i]`` belongs to
             ``loader.dataset[i]``, or a function from an item to its id. A group is drawn whole, its gradient is that
             of its rows as one batch, and ``expected_batch_size`` counts groups.
@@ -104,6 +121,7 @@ class DifferentialPrivacy(Accounted, Returning):
         group_by: Any = None,
         unit: str | None = None,
         bands: int | str = 1,
+        noise_schedule: Sequence[float] | None = None,
     ) -> None:
         check_method(method)
         self._method = method
@@ -113,6 +131,7 @@ class DifferentialPrivacy(Accounted, Returning):
             max_grad_norm=max_grad_norm,
             target_epsilon=target_epsilon,
             noise_multiplier=noise_multiplier,
+            noise_schedule=noise_schedule,  # type: ignore[arg-type]
             clipping=clipping,
             clipping_quantile=clipping_quantile,
             expected_batch_size=expected_batch_size,
@@ -128,6 +147,7 @@ class DifferentialPrivacy(Accounted, Returning):
         self._marks: list[str] = []
         self._explanation = NOT_EXPLAINED
         self._fit: PrivateFit | None = None
+        self._around: _AroundTheFit | None = None
         self._attached: dict[Trainer, ExitStack] = {}
         self._made_by_module = a_known_module_is_configuring()
         self._made_in_process = os.getpid()
@@ -139,7 +159,7 @@ class DifferentialPrivacy(Accounted, Returning):
     @property
     def state_key(self) -> str:
         # A key made from the class or its arguments would lose the ledger whenever one of them changed.
-        return "DifferentialPrivacy"
+        return STATE_KEY
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         _lightning.drop_loader_states(checkpoint)
@@ -156,6 +176,7 @@ class DifferentialPrivacy(Accounted, Returning):
         inherit_ledger(self._state, trainer, made_by_module=self._made_by_module)
         self._attached[trainer] = attached = ExitStack()
         return_to_parent(trainer, self, self._sent)
+        attached.enter_context(data_kept_from_loggers(trainer))
         strategy, strategy_size = trainer.strategy, None
         if isinstance(strategy, PerSampleStrategy):
             if stage != "fit":
@@ -166,22 +187,30 @@ class DifferentialPrivacy(Accounted, Returning):
                 attached.enter_context(_patches.without_injected_samplers(trainer))
         if stage == "fit":
             _ranks.own_weights(trainer)
-            note = partial(leave_note, trainer, self, self._sent)
+            self._around = around = _AroundTheFit(Checkpoints(trainer, self._state), LoaderChecks(trainer, self._state))
+            note = partial(self._note, trainer, around.checkpoints)
             fit = PrivateFit(trainer, self._state, self._method, self._micro_batch_size or strategy_size, note)
             attached.enter_context(fit.attached())
             self._fit = fit
             _patches.take_over_checkpoints(trainer, _checkpoint_with_ledger)
-            attached.enter_context(_patches.take_over_weight_loading(trainer, partial(self._resume, trainer)))
+            resume = partial(self._resume, trainer, around.checkpoints)
+            attached.enter_context(_patches.take_over_weight_loading(trainer, resume))
+            attached.enter_context(_patches.take_over_saving(trainer, around.checkpoints.save))
         attached.enter_context(ragged_evaluation(trainer, stage, strategy_size))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._require_fit(trainer).begin_training()
+        fit = self._require_fit(trainer)
+        self._check_loaders(trainer)
+        if self._around is not None:
+            self._around.schedules = StretchedSchedules(trainer, len(fit.step.loader.loader))
+        fit.begin_training()
         saves_config = any(isinstance(callback, twins(SaveConfigCallback)) for callback in vars(trainer)["callbacks"])
         if saves_config and self._state.settings.seed is not None:
             rank_zero_warn(_SEED_IN_CONFIG)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         self._require_fit(trainer).disclose_logs()  # The module's hooks at a batch's end run after the callbacks'.
+        self._check_loaders(trainer)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         # The batch's own hooks have run since it started.
@@ -191,9 +220,12 @@ class DifferentialPrivacy(Accounted, Returning):
         if progress := self._progress(trainer):
             self._require_fit(trainer).disclose_logs()
             progress.after_batch()
+            if self._around is not None and self._around.schedules is not None:
+                self._around.schedules.after_batch()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if progress := self._progress(trainer):
+            self._check_loaders(trainer)
             progress.before_validation()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -208,6 +240,8 @@ class DifferentialPrivacy(Accounted, Returning):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (fit := self._fit_of(trainer)) is not None:
             self._marks = fit.step.disclosure.note_weights()
+            if self._around is not None:
+                self._around.checkpoints.stamp_the_chosen()
         self._detach(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -223,7 +257,7 @@ class DifferentialPrivacy(Accounted, Returning):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        state |= {"_fit": None, "_attached": {}, "_made_by_module": False, "_marks": []}
+        state |= {"_fit": None, "_around": None, "_attached": {}, "_made_by_module": False, "_marks": []}
         # A spawned rank must recognise the weights that its parent has trained.
         return state | {"_trained": _weights.trained} if get_spawning_popen() else state
 
@@ -243,7 +277,22 @@ class DifferentialPrivacy(Accounted, Returning):
         fit = self._fit_of(trainer)
         return None if fit is None else fit.progress
 
-    def _resume(self, trainer: Trainer, load_weights: Any, checkpoint: Mapping[str, Any], **kwargs: Any) -> None:
+    def _check_loaders(self, trainer: Trainer) -> None:
+        if self._around is not None:
+            self._around.loaders.check(self._require_fit(trainer).step.loader)
+
+    def _note(self, trainer: Trainer, checkpoints: Checkpoints) -> None:
+        checkpoints.stepped()
+        leave_note(trainer, self, self._sent)
+
+    def _resume(
+        self,
+        trainer: Trainer,
+        checkpoints: Checkpoints,
+        load_weights: Any,
+        checkpoint: Mapping[str, Any],
+        **kwargs: Any,
+    ) -> None:
         """Read the ledger before the weights, so that a checkpoint which is refused changes nothing."""
         state = checkpoint.get("callbacks", {}).get(self.state_key)
         if state is None:
@@ -253,7 +302,7 @@ class DifferentialPrivacy(Accounted, Returning):
                 "and call fit without ckpt_path."
             )
         try:
-            self.load_state_dict(state)
+            checkpoints.resume(checkpoint, partial(self.load_state_dict, state))
         except PrivacyError as error:
             raise PrivacyError(f"Cannot resume {trainer.ckpt_path}. {error}") from error
         _lightning.complete_saved_batch(trainer, checkpoint)
@@ -264,7 +313,7 @@ class DifferentialPrivacy(Accounted, Returning):
 
     def _receive(self, sent: Any) -> None:
         state, self._explanation, marks = sent
-        self.load_state_dict(state)
+        self._state.load_state_dict(state, own=True)
         remember(self._state, marks)
 
     def _rejoin(self, trainer: Trainer) -> None:
@@ -273,7 +322,7 @@ class DifferentialPrivacy(Accounted, Returning):
     def _detach(self, trainer: Trainer) -> None:
         """End this Trainer's run alone: a hook may have started it in the middle of another's fit."""
         if (fit := self._fit_of(trainer)) is not None:
-            self._fit = None
+            self._fit = self._around = None
         if (attached := self._attached.pop(trainer, None)) is not None:
             attached.close()
         if fit is not None and fit.step.explain() != NOT_EXPLAINED:
@@ -289,6 +338,7 @@ def _checkpoint_with_ledger(trainer: Trainer, dump: Callable[..., Any], *args: A
     for callback in vars(trainer)["callbacks"]:
         if isinstance(callback, DifferentialPrivacy):
             Disclosure(callback._state, module, speaks=trainer.is_global_zero).note_raw(state=added)
+            drop_data(checkpoint, getattr(callback._state.budget.plan, "dataset_size", 0), warn=trainer.is_global_zero)
             if (fit := callback._fit_of(trainer)) is not None:
                 fit.disclose_logs()
                 fit.step.disclosure.remember_weights()

@@ -1,11 +1,54 @@
-"""Noticing a learning-rate schedule that was built for another number of steps than the private fit will take."""
+"""Stretching, or else noticing, a learning-rate schedule that was built for another length than the private fit's."""
 
+import math
+import sys
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
 from torch.optim import lr_scheduler
 
 from lightning_persample._torch import schedulers_inside
+
+# As a scheduler's frequency, it keeps Lightning from stepping it.
+_NEVER = sys.maxsize
+
+
+class StretchedSchedules:
+    """Runs the schedules that were built from ``len(loader)`` over the private fit, whose epochs have other lengths.
+
+    They then reach each value at the same point of training as without privacy. Any other length may be meant.
+    """
+
+    def __init__(self, trainer: Trainer, ordinary_batches: int) -> None:
+        self._trainer, self._lengths = trainer, list[tuple[Any, int]]()
+        epochs, accumulation = trainer.max_epochs or -1, trainer.accumulate_grad_batches
+        if epochs < 1 or not trainer.lightning_module.automatic_optimization or _is_cut_short(trainer):
+            return
+        self._steps = epochs * math.ceil(trainer.num_training_batches / accumulation)
+        ordinary = [epochs * ordinary_batches / accumulation / ranks for ranks in (1, trainer.world_size)]
+        for config in trainer.lr_scheduler_configs:
+            if config.interval != "step" or config.frequency != 1 or (end := _end(config.scheduler)) is None:
+                continue
+            # People round an epoch's length either way.
+            distance = min(abs(end[0] - steps) for steps in ordinary)
+            if distance <= epochs and distance < abs(end[0] - self._steps) and end[0] != trainer.max_steps:
+                config.frequency = _NEVER
+                self._lengths.append((config.scheduler, end[0]))
+                rank_zero_info(
+                    f"DifferentialPrivacy: {type(config.scheduler).__name__} is set for the {end[0]} steps of an "
+                    f"ordinary fit, so it will be spread over the {self._steps} private ones."
+                )
+
+    def after_batch(self) -> None:
+        for scheduler, length in self._lengths:
+            due = length * min(self._trainer.global_step, self._steps) // self._steps
+            for _ in range(due - _steps_taken(scheduler)):
+                self._trainer.lightning_module.lr_scheduler_step(scheduler, None)
+
+
+def _is_cut_short(trainer: Any) -> bool:
+    return trainer.num_training_batches != len(trainer.train_dataloader)
 
 
 def schedule_warnings(trainer: Trainer, steps_left: int) -> list[str]:
@@ -13,7 +56,7 @@ def schedule_warnings(trainer: Trainer, steps_left: int) -> list[str]:
     messages = []
     for config in trainer.lr_scheduler_configs:
         scheduler = config.scheduler
-        if config.interval != "step" or (end := _end(scheduler)) is None:
+        if config.interval != "step" or config.frequency == _NEVER or (end := _end(scheduler)) is None:
             continue
         length, may_end_early = end
         spare = length - _steps_taken(scheduler) - steps_left // config.frequency

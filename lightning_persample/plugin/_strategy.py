@@ -1,5 +1,6 @@
 """The PerSampleStrategy."""
 
+from abc import ABC
 from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
@@ -46,11 +47,12 @@ class PerSampleStrategy(DDPStrategy):
         self.micro_batch_size = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
         self._fit: MeanFit | None = None
         self._attached: ExitStack | None = None
+        if MPSAccelerator.is_available():
+            self._own_class = type(self)
+            self.__class__ = _Unassigned  # type: ignore[assignment]
 
     def __repr__(self) -> str:
-        # On a Mac's GPU, Lightning rejects an instance of this class before any hook runs, and shows only this text.
-        advice = ' (on a Mac\'s GPU, pass strategy="per_sample" in its place)' if MPSAccelerator.is_available() else ""
-        return f"{type(self).__name__}(micro_batch_size={self.micro_batch_size}){advice}"
+        return f"{type(self).__name__}(micro_batch_size={self.micro_batch_size})"
 
     @property
     def accelerator(self) -> Any:
@@ -132,6 +134,25 @@ class PerSampleStrategy(DDPStrategy):
             attached.close()
 
 
+class _Unassigned(ABC):  # noqa: B024  (the same base as a Strategy's lets an object change between the two)
+    """A ``PerSampleStrategy`` on a Mac, until a Trainer gives it an accelerator.
+
+    Lightning rejects any ``ParallelStrategy`` on a Mac's GPU before it counts the devices, and one device is fine.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_own_class":
+            raise AttributeError(name)
+        strategy = object.__new__(self._own_class)
+        strategy.__dict__ = self.__dict__
+        return getattr(strategy, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "accelerator":
+            object.__setattr__(self, "__class__", self._own_class)
+        object.__setattr__(self, name, value)
+
+
 _LAUNCH_ARGUMENTS = (
     *("cluster_environment", "process_group_backend", "timeout"),
     *("accelerator", "parallel_devices", "checkpoint_io", "precision_plugin"),
@@ -142,6 +163,8 @@ def _new_on_twin(kind: type) -> Any:
     return object.__new__(on_twin(kind, DDPStrategy))
 
 
+for _base in twins(Strategy):
+    _base.register(_Unassigned)
 for _base in twins(DDPStrategy):
     _base.register(PerSampleStrategy)  # A Trainer tests a strategy's type before it hands it an accelerator.
     import_module(_base.__module__.rpartition(".")[0]).StrategyRegistry.register(

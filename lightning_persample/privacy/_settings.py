@@ -1,6 +1,7 @@
 """What the user chooses about privacy, checked once."""
 
 import math
+import reprlib
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,13 +15,25 @@ STATISTICS_MODES = ("private", "exact", "off")
 
 # A deviation whose tails still fit float32, for the gradient and for the counts.
 _MOST_DEVIATION = 1e36
+# Up to here a float holds every whole number.
+MOST_COUNT = 1e15
+# The accountant takes this many kinds of step without rounding them.
+_MOST_STAGES = 32
 
 
 def check_number(name: str, value: Any, allowed: Callable[[float], bool], expected: str) -> float:
     """`value` as a plain float, or a `ValueError` unless it is a finite number that is `allowed`."""
-    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value) or not allowed(float(value)):
-        raise ValueError(f"{name} must be {expected}, got {value!r}.")
+    finite = isinstance(value, Real) and not isinstance(value, bool) and _fits_a_float(value)
+    if not (finite and allowed(float(value))):
+        raise ValueError(f"{name} must be {expected}, got {reprlib.repr(value)}.")
     return float(value)
+
+
+def _fits_a_float(value: Real) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:
+        return False
 
 
 def check_positive(name: str, value: Any) -> float:
@@ -36,7 +49,8 @@ def check_non_negative(name: str, value: Any) -> float:
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
-    return int(check_number(name, value, lambda x: x >= least and x.is_integer(), f"a whole number, {least} or more"))
+    count = check_number(name, value, lambda x: x >= least and x.is_integer(), f"a whole number, {least} or more")
+    return int(check_number(name, count, lambda x: x <= MOST_COUNT, f"at most {MOST_COUNT:g}"))
 
 
 def check_choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
@@ -62,6 +76,7 @@ class PrivacySettings:
     max_grad_norm: float
     target_epsilon: float | None = None
     noise_multiplier: float | None = None
+    noise_schedule: tuple[float, ...] | None = None
     clipping: str = "flat"
     clipping_quantile: float = 0.5
     expected_batch_size: float | None = None
@@ -79,6 +94,8 @@ class PrivacySettings:
                 "Give exactly one of target_epsilon and noise_multiplier, got "
                 f"target_epsilon={self.target_epsilon!r} and noise_multiplier={self.noise_multiplier!r}."
             )
+        if self.noise_schedule is not None and self.target_epsilon is None:
+            raise ValueError("noise_schedule needs target_epsilon. Without one, set noise_multiplier between steps.")
         self._normalize("delta", check_fraction)
         self._normalize("max_grad_norm", check_positive)
         self._normalize("clipping", check_choice, tuple(CLIPPERS))
@@ -89,6 +106,7 @@ class PrivacySettings:
         optional = {
             "target_epsilon": check_positive,
             "noise_multiplier": check_non_negative,
+            "noise_schedule": _check_schedule,
             "expected_batch_size": check_positive,
             "total_steps": check_count,
             "group_by": lambda _, ids: ids if isinstance(ids, GroupBy) else GroupBy(ids),
@@ -131,6 +149,17 @@ def _check_name(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError(f'{name} must be a word for the report, such as "patient", found {type(value).__name__}.')
     return str(value)
+
+
+def _check_schedule(name: str, value: Any) -> tuple[float, ...]:
+    stages = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(stages, Sequence) or not 1 <= len(stages) <= _MOST_STAGES:
+        raise ValueError(
+            f"{name} must be a list of 1 to {_MOST_STAGES} numbers, the relative noise of equally long stages of the "
+            f"run, such as [2, 1.5, 1], got {reprlib.repr(value)}."
+        )
+    factors = [check_positive(f"Each value of {name}", factor) for factor in stages]
+    return tuple(factor / min(factors) for factor in factors)
 
 
 def _check_bands(name: str, value: Any) -> int | str:

@@ -1,23 +1,26 @@
 """The state of private training that outlives a fit: what was spent, the bound, and the latest statistics."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
 from typing import Any
 
 from torch import Tensor
 
+from lightning_persample.data._groups import Groups
 from lightning_persample.privacy._clipping import CLIPPERS
-from lightning_persample.privacy._errors import PrivacyError
+from lightning_persample.privacy._grouping import UNNAMED, Grouping, refuse_another_unit, refuse_other_groups
 from lightning_persample.privacy._histogram import NormCounter, NormStatistics, Window
 from lightning_persample.privacy._mechanism import Mechanism
 from lightning_persample.privacy._settings import PrivacySettings, check_noise_fits, check_non_negative, check_positive
 from lightning_persample.privacy.accounting._budget import Budget
-from lightning_persample.privacy.accounting._ledger import VERSION, check_version, reading_ledger
+from lightning_persample.privacy.accounting._ledger import VERSION, Ledger, check_state, checksum, reading_ledger
 from lightning_persample.privacy.reporting._history import History
 from lightning_persample.privacy.reporting._report import PrivacyReport
+from lightning_persample.privacy.reporting._stored import is_from_opacus, report_of_opacus
 
-Earlier = PrivacyReport | PathLike | str
-"""An earlier run: its report, its checkpoint or its run folder."""
+Earlier = PrivacyReport | PathLike | str | Mapping[str, Any]
+"""An earlier run: its report, its checkpoint, its run folder, or the `state_dict()` of its Opacus accountant."""
 
 
 class PrivacyState:
@@ -27,9 +30,12 @@ class PrivacyState:
         self.settings = settings
         self.budget = Budget(settings)
         self.history = History()
+        # The groups of steps that came from elsewhere, and their unit, until this run's groups are seen to match.
+        self._unconfirmed: tuple[str, Grouping] | None = None
         if continues is not None:
             earlier = _report_of(continues, settings.delta)
             self.budget.ledger, self.history = earlier._ledger(), History.from_report(earlier)
+            self._unconfirmed = _grouping_in(self.history, self.budget)
         self._give_unit(self.history, self.budget.steps)
         self.continued_steps = self.budget.steps
         self.clipper = CLIPPERS[settings.clipping](settings.max_grad_norm)
@@ -45,6 +51,25 @@ class PrivacyState:
     def histogram(self) -> NormCounter:
         return NormCounter(self._noisy.center, self.settings.noisy_counts, self.settings.statistics == "exact")
 
+    @property
+    def all_steps(self) -> int:
+        """The steps in the ledger, and those that a resume went back on."""
+        return self.budget.steps + self.history.discarded.steps
+
+    def use_groups(self, groups: Groups | None) -> None:
+        """The coming steps are on these groups. Refuse them unless the earlier steps' epsilon is about the same."""
+        if groups is not None:
+            self._confirm(self._unconfirmed, groups)
+            self._unconfirmed, self.history.grouping = None, Grouping.of(groups)
+
+    def _confirm(self, earlier: tuple[str, Grouping] | None, groups: Groups) -> None:
+        if earlier is not None:
+            refuse_other_groups(self.settings, *earlier, Grouping.of(groups))
+
+    def add_later_steps(self, later: Ledger, *, chosen: bool) -> None:
+        """Take in the steps that followed the checkpoint which has just been loaded."""
+        self.budget.ledger = self.history.with_later_steps(self.budget.ledger, later, chosen=chosen)
+
     def record(self, mechanism: Mechanism, counts: Tensor, *, method: str) -> None:
         """Post-process a step that the budget has spent: describe it, keep its `counts`, and adapt the bound.
 
@@ -58,6 +83,7 @@ class PrivacyState:
         if histogram.noisy:
             self._noisy.push(noisy, size, histogram.split(noise)[1], noise)
         self.clipper = self.clipper.after(self._noisy, self.settings)
+        self.budget.follow_schedule()
 
     def statistics(self) -> NormStatistics | None:
         window = {"private": self._noisy, "exact": self._exact}.get(self.settings.statistics)
@@ -68,37 +94,69 @@ class PrivacyState:
 
     def state_dict(self) -> dict[str, Any]:
         adaptive = {"bound": self.clipper.bound, **self._noisy.state_dict()} if self.clipper.adapts else None
-        history = self.history.state_dict()
-        return {"version": VERSION, **self.budget.state_dict(), "history": history, "adaptive": adaptive}
+        state = {"version": VERSION, **self.budget.state_dict(), "history": self.history.state_dict()}
+        return state | {"adaptive": adaptive, "scheduled": self._scheduled(), "checksum": checksum(state)}
 
-    def load_state_dict(self, state: Any) -> None:
+    def _scheduled(self) -> dict[str, list[float]]:
+        """The first and the current value of each setting that has been changed since the run was set up."""
+        now = {"noise_multiplier": self.budget.noise_multiplier, "max_grad_norm": self.clipper.bound}
+        pairs: dict[str, Any] = {name: [getattr(self.settings, name), value] for name, value in now.items()}
+        if self.clipper.adapts:
+            del pairs["max_grad_norm"]
+        return {name: pair for name, pair in pairs.items() if pair[0] not in (None, pair[1])}
+
+    def state_dict_for_chosen(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """The state for an earlier checkpoint of this run, which was chosen by comparing it with later ones."""
+        state, step = self.state_dict(), stored["history"].get("weights_step") or stored["ledger"]["steps"]
+        state["history"] |= {"weights_step": step, "weights_hash": None}
+        return state | {"adaptive": stored["adaptive"], "scheduled": stored.get("scheduled", {})}
+
+    def load_state_dict(self, state: Any, groups: Groups | None = None, *, own: bool = False) -> None:
+        """`groups` are this run's, if they are known yet. An `own` state comes from a copy of this one in a rank."""
         clipper, noisy = self.clipper, self._noisy
         with reading_ledger():
-            check_version(state)
+            check_state(state)
             budget = Budget.from_state_dict(self.settings, state)
             history = History.from_state_dict(state["history"], state["version"])
             if state["adaptive"] is not None and clipper.adapts:
                 clipper = replace(clipper, bound=check_positive("bound", state["adaptive"]["bound"]))
                 noisy = Window.from_state_dict(state["adaptive"])
+            scheduled = _read_scheduled(state["scheduled"] if state["version"] >= 3 else {}, self.settings)
+        earlier = None if own else _grouping_in(history, budget)
         self._give_unit(history, budget.steps)
+        if groups is not None:
+            self._confirm(earlier, groups)
         if not self.budget.spent_more_than(budget):
+            if self.budget.steps == budget.steps and self.history.discarded.steps > history.discarded.steps:
+                history.discarded = self.history.discarded
             self.budget.ledger, self.budget.plan, self.history = budget.ledger, budget.plan, history
-        self.clipper, self._noisy = clipper, noisy
+        self._unconfirmed, self.clipper, self._noisy = earlier or self._unconfirmed, clipper, noisy
+        if "noise_multiplier" in scheduled:
+            self.budget.noise_multiplier = scheduled["noise_multiplier"]
+        if "max_grad_norm" in scheduled and not clipper.adapts:
+            self.clipper = replace(clipper, bound=scheduled["max_grad_norm"])
         if noisy.center != self._exact.center:
             self._exact = Window(noisy.center, private=False)
+        self.use_groups(groups)
 
     def _give_unit(self, history: History, steps: int) -> None:
-        """One ledger is about one unit: what bounds a row does not bound a group, nor the other way round."""
         grouped = self.settings.grouped
-        if steps and history.grouped != grouped:
-            earlier, now = ("without", "has") if grouped else ("with", "has no")
-            raise PrivacyError(
-                f"The {steps} earlier steps were taken {earlier} group_by, but this run {now} group_by, so no one "
-                "epsilon covers both. Keep group_by as it was. If the earlier data has no person in common with this, "
-                "load the weights alone."
-            )
-        default = "group" if grouped else "item"
+        if steps:
+            refuse_another_unit(self.settings, steps, grouped=history.grouped, unit=history.unit)
+        default = UNNAMED if grouped else "item"
         history.unit, history.grouped = self.settings.unit or (history.unit if steps else default), grouped
+
+
+def _grouping_in(history: History, budget: Budget) -> tuple[str, Grouping] | None:
+    grouping = history.earlier_grouping(budget.plan) if budget.steps else None
+    return None if grouping is None else (history.unit, grouping)
+
+
+def _read_scheduled(stored: Any, settings: PrivacySettings) -> dict[str, float]:
+    """The scheduled values to go on with. A run that is set up with another first value means to use that."""
+    checks = {"noise_multiplier": check_non_negative, "max_grad_norm": check_positive}
+    pairs = {name: [checks[name](name, value) for value in pair] for name, pair in dict(stored).items()}
+    return {name: now for name, (first, now) in pairs.items() if first == getattr(settings, name)}
 
 
 def _report_of(earlier: Earlier, delta: float) -> PrivacyReport:
@@ -106,8 +164,11 @@ def _report_of(earlier: Earlier, delta: float) -> PrivacyReport:
         return earlier
     if isinstance(earlier, (str, PathLike)):
         return PrivacyReport.load(earlier, delta=delta)
+    if is_from_opacus(earlier):
+        return report_of_opacus(earlier, delta)
     raise TypeError(
-        f"continues must be a PrivacyReport, or the path of a checkpoint or run folder, found {type(earlier).__name__}."
+        "continues must be a PrivacyReport, the path of a checkpoint or run folder, or an Opacus accountant's "
+        f"state_dict(), found {type(earlier).__name__}."
     )
 
 

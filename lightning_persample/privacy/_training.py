@@ -16,6 +16,7 @@ from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients._runner import check_method
 from lightning_persample.model._index import indexed
 from lightning_persample.model._sharding import sharding_problems
+from lightning_persample.privacy._disclosure import Disclosure
 from lightning_persample.privacy._draw import (
     Draw,
     LossFunction,
@@ -52,6 +53,8 @@ class PrivateTraining(Accounted):
     from rank zero's weights, and the model needs no `DistributedDataParallel` wrapper. It may be sharded over all of
     them with `fully_shard`.
 
+    It can be pickled or deep-copied together with its model. The copy keeps the ledger, and draws new secret keys.
+
     Args:
         model: On its device already. Batches are moved there.
         loader: Gives the dataset, the collate function, the workers and the batch size of each rank.
@@ -79,25 +82,45 @@ class PrivateTraining(Accounted):
         if (target_epsilon := settings.target_epsilon) is not None and epochs is None and settings.total_steps is None:
             refuse([f"target_epsilon={target_epsilon:g} needs a set length of training. Give epochs or total_steps."])
         most = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
-        ranks = Ranks.of_default_group(_device_of(model))
-        refuse(sharding_problems(model, ranks.world_size))
-        self._state, self._model, self._ranks = PrivacyState(settings, continues), model, ranks
-        self._step = Step(self._state, model, ranks, method, most, partial(find_optimizers, model))
+        self._state, self._model = PrivacyState(settings, continues), model
+        self._loader, self._method, self._micro_batch_size = unwrapped_loader(loader), method, most
         self._new_epoch = False
+        self._attach()
+
+    def _attach(self) -> None:
+        """Make what belongs to this process and this object: the ranks, the keys and the loader's workers."""
+        model, method, most = self._model, self._method, self._micro_batch_size
+        ranks = self._ranks = Ranks.of_default_group(_device_of(model))
+        refuse(sharding_problems(model, ranks.world_size))
+        self._step = Step(self._state, model, ranks, method, most, partial(find_optimizers, model))
         weak = weakref.proxy(self)  # The loader must not keep this alive, since its workers end with it.
         batching = Batching(lambda: weak._positions(), lambda: weak._steps_left())
-        self._step.load(unwrapped_loader(loader), batching, lambda _: [])
+        self._step.load(self._loader, batching, lambda _: [])
         weakref.finalize(self, self._step.loader.close)
+        self._state.use_groups(self._step.loader.groups)
         ranks.start_equal(model)
         self._step.plan(self._steps_left())
 
+    def _attached(self) -> Step:
+        """A copy attaches on first use, when its model is whole and all ranks are there."""
+        if "_step" not in vars(self):
+            try:
+                self._attach()
+            except BaseException:
+                vars(self).pop("_step", None)
+                raise
+        return self._step
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_step", "_ranks")}
+
     def __len__(self) -> int:
         """The number of draws in an epoch."""
-        return len(self._step.loader)
+        return len(self._attached().loader)
 
     def __iter__(self) -> Iterator[Draw]:
+        batches, self._new_epoch = iter(self._attached().loader), True
         generators = UserGenerators(self._ranks.device)
-        batches, self._new_epoch = iter(self._step.loader), True
         try:
             for number in range(len(self)):
                 with generators.aside():
@@ -110,17 +133,25 @@ class PrivateTraining(Accounted):
 
     def report(self) -> PrivacyReport:
         """The guarantee, how it was obtained and what it does not cover, with a hash of the weights as they are now."""
-        self._step.disclosure.note_weights()
+        self._note_weights()
         return super().report()
 
     def state_dict(self) -> dict[str, Any]:
         """The ledger and what goes with it, in plain types. Save it beside the model's."""
-        self._step.disclosure.note_weights()
+        self._note_weights()
         return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take the stored state, but keep the ledger that has spent more. State that is refused changes nothing."""
+        self._state.load_state_dict(state_dict, self._attached().loader.groups)
+
+    def _note_weights(self) -> None:
+        attached = "_step" in vars(self)
+        (self._step.disclosure if attached else Disclosure(self._state, self._model, speaks=False)).note_weights()
 
     def explain(self) -> str:
         """How each parameter's per-sample gradient is computed, and why."""
-        return self._step.explain()
+        return self._attached().explain()
 
     def _backward(self, batch: LogicalBatch, loss_fn: LossFunction, parameters: Parameters) -> None:
         device = self._ranks.device = _device_of(self._model)

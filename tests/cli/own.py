@@ -49,4 +49,4 @@ class Points(L.LightningDataModule):
         return DataLoader(torch.randn(32, 3, generator=torch.Generator().manual_seed(0)), batch_size=8)
 
     def val_dataloader(self):
-        return self.train_dataloader()
+        return DataLoader(-self.train_dataloader().dataset, batch_size=8)

@@ -63,13 +63,13 @@ def test_a_save_that_breaks_off_leaves_the_checkpoint_before(command, own, monke
     sync, checkpoint = os.fsync, Path("run/checkpoints/last.ckpt")
 
     def fail_in_the_second_save(descriptor):
-        if checkpoint.exists() and len(list(checkpoint.parent.iterdir())) > 1:
+        if checkpoint.exists() and list(checkpoint.parent.glob("*.draft")):
             raise fault
         sync(descriptor)
 
     monkeypatch.setattr(os, "fsync", fail_in_the_second_save)
     assert command(*own, "hydra.run.dir=run", "trainer.max_epochs=3").status == 1
-    assert list(checkpoint.parent.iterdir()) == [checkpoint] and torch.load(checkpoint)["global_step"] == 4
+    assert list(checkpoint.parent.glob("*.ckpt*")) == [checkpoint] and torch.load(checkpoint)["global_step"] == 4
     assert read("run/summary.json")["steps"] == 8
 
 

@@ -40,9 +40,10 @@ def test_private_steps_are_right(data, strategy):
     model, dp = Old(), noiseless(data)
     expected = by_hand(model, data, 0.5, steps=2)
     fitted = trainer(dp, strategy=strategy())
-    fitted.fit(model, loader(data), loader(data))
+    held_out = [(-x, y) for x, y in data]
+    fitted.fit(model, loader(data), loader(held_out))
     torch.testing.assert_close(weights(model), expected)
-    mean = torch.stack([model.loss((x[None], torch.as_tensor(y)[None])) for x, y in data]).mean()
+    mean = torch.stack([model.loss((x[None], torch.as_tensor(y)[None])) for x, y in held_out]).mean()
     torch.testing.assert_close(fitted.callback_metrics["loss"], mean.detach())
     assert dp.steps == 2 and isinstance(pickle.loads(pickle.dumps(fitted)), pl.Trainer)
 

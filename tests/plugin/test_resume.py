@@ -155,7 +155,7 @@ def test_testing_the_best_checkpoint_does_not_lower_epsilon():
 
     dp, saver = private(), ModelCheckpoint(monitor="score")
     fit = trainer(dp, saver, max_epochs=3, enable_checkpointing=True)
-    fit.fit(Worsening(), loader(), loader())
+    fit.fit(Worsening(), loader(), loader(rows(seed=1)))
     epsilon = dp.epsilon
     fit.test(dataloaders=loader(), ckpt_path="best", verbose=False)
     assert "epoch=0" in saver.best_model_path and (dp.steps, dp.epsilon) == (9, epsilon)

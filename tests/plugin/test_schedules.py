@@ -1,10 +1,11 @@
-"""A schedule whose known length is not the private fit's gets a warning before the first step."""
+"""A schedule whose known length is not the private fit's is stretched if it came from the loader, or reported."""
 
 import warnings
 from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.optim import lr_scheduler as schedulers
 
 from tests.plugin.parts import Net, loader, private, rows, trainer
@@ -34,6 +35,10 @@ class Scheduled(Net):
     def __init__(self, schedule, steps, interval="step"):
         super().__init__()
         self.schedule, self.steps, self.interval = schedule, steps, interval
+        self.rates = []
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.rates.append(self.trainer.optimizers[0].param_groups[0]["lr"])
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
@@ -51,10 +56,26 @@ def warned(model, epochs=2, resume=None):
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_a_schedule_from_the_loaders_length_is_reported_and_the_advice_works(name):
-    (message,) = warned(Scheduled(SCHEDULES[name], 12))
-    assert message.startswith(f"{name} is set for 12 steps, but this private fit ends at its step 6")
-    assert not warned(Scheduled(SCHEDULES[name], None))
+def test_a_schedule_from_the_loaders_length_is_spread_over_the_fit(name):
+    ordinary, stretched, own = (Scheduled(SCHEDULES[name], steps) for steps in (12, 12, None))
+    trainer(max_epochs=2).fit(ordinary, loader(rows(24)))
+    assert not warned(stretched) and not warned(own)
+    assert stretched.rates == pytest.approx(ordinary.rates[::2]) and len(own.rates) == 6
+
+
+def test_a_schedule_is_slowed_for_smaller_batches_and_survives_a_resume():
+    ordinary, first, second = (Scheduled(SCHEDULES["OneCycleLR"], 6) for _ in range(3))
+    trainer(max_epochs=2).fit(ordinary, loader())
+    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=5, save_top_k=-1)
+    trainer(private(expected_batch_size=2), saver, max_epochs=2, enable_checkpointing=True).fit(first, loader())
+    trainer(private(expected_batch_size=2), max_epochs=2).fit(second, loader(), ckpt_path="step=5.ckpt")
+    assert first.rates == pytest.approx([rate for rate in ordinary.rates for _ in range(2)])
+    assert second.rates == first.rates[5:]
+
+
+def test_a_schedule_of_any_other_length_is_reported():
+    (message,) = warned(Scheduled(SCHEDULES["OneCycleLR"], 20))
+    assert message.startswith("OneCycleLR is set for 20 steps, but this private fit ends at its step 6")
 
 
 @pytest.mark.slow
@@ -69,7 +90,7 @@ def test_a_schedule_by_epochs_is_left_alone():
 
 @pytest.mark.parametrize("name", ["OneCycleLR", "ChainedScheduler"])
 def test_a_resumed_schedule_counts_the_steps_behind_it(name):
-    model = Scheduled(SCHEDULES[name], 6)
+    model = Scheduled(SCHEDULES[name], 9)
     assert warned(model, epochs=1)
     model.trainer.save_checkpoint("half.ckpt")
-    assert not warned(Scheduled(SCHEDULES[name], 6), resume="half.ckpt")
+    assert not warned(Scheduled(SCHEDULES[name], 9), epochs=3, resume="half.ckpt")

@@ -74,7 +74,7 @@ class Logging(Module):
         self.log("val/loss", self.loss(self.net, batch))
 
     def val_dataloader(self):
-        return DataLoader(ITEMS[:2])
+        return DataLoader([(x + 1, y) for x, y in ITEMS[:2]])
 
 
 def test_logged_keys_are_named_once_and_listed():

@@ -289,7 +289,7 @@ def test_ids_index_the_loaders_own_dataset(recwarn):
     assert start([4, 5, 4], sampler=SubsetRandomSampler([0, 2])).report().dataset_size == 1
     start([4, 5, 4], Subset(range(3), [0, 1, 2]))
     assert not recwarn
-    with pytest.warns(UserWarning, match="ambiguous"):
+    with pytest.raises(PrivacyError, match="ambiguous"):
         start([4, 5, 4], Subset(range(3), [2, 0, 1]))
 
 

@@ -19,9 +19,11 @@ def test_the_report_gives_the_guarantee_its_method_and_its_limits():
     assert report.epsilon <= float(re.search(r"epsilon = ([\d.]+)", text)[1]) <= 1.01 * report.epsilon
     facts = ["delta = 1e-05", "adding or removing one item", "Poisson samples of 40 items", "PLD", "norm of 0.5"]
     facts += ["7 steps at rate 0.1 with noise multiplier 1.25", "only on made-up samples", "histogram"]
-    limits = ["logs or stores", "validation", "timing", "warnings", "exact", "other runs", "floating-point"]
+    limits = ["logs or stores", "validation", "timing", "warnings", "exact", "other runs"]
     assert [phrase for phrase in facts + limits if phrase not in text] == []
-    assert [phrase for phrase in ("seed", "unverified", "evidence", "method ran", "\n") if phrase in text] == []
+    assert [
+        phrase for phrase in ("seed", "unverified", "evidence", "floating-point", "method ran", "\n") if phrase in text
+    ] == []
     assert json.loads(json.dumps(dataclasses.asdict(report)))["epsilon"] == dp.epsilon
     with pytest.raises(dataclasses.FrozenInstanceError):
         report.epsilon = 0

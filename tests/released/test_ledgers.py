@@ -23,4 +23,4 @@ def test_a_ledger_opens_resumes_and_keeps_its_caveat(name):
     assert later.steps == 8 and stored.epsilon < later.epsilon == dp.epsilon
     for report in stored, later, private(**RUNS[name], continues="later.ckpt").report():
         for text in str(report), report.markdown():
-            assert "evidence and not proof" in text and "made-up" not in text
+            assert "evidence and not proof" in text and "floating-point" in text and "made-up" not in text

@@ -48,8 +48,7 @@ def quiet_trainer(*callbacks, **arguments):
 
 def fit(*callbacks, **arguments):
     """Two epochs of four steps on one device, each followed by validation."""
-    inputs = torch.randn(256, 4)
-    loader = DataLoader(TensorDataset(inputs, (inputs[:, 0] > 0).long()), batch_size=64)
+    loaders = [DataLoader(TensorDataset(x, (x[:, 0] > 0).long()), batch_size=64) for x in torch.randn(2, 256, 4)]
     trainer = quiet_trainer(*callbacks, **arguments)
-    trainer.fit(Classifier(), loader, loader)
+    trainer.fit(Classifier(), *loaders)
     return trainer

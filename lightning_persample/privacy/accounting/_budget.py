@@ -34,6 +34,10 @@ class Plan:
     largest_rate: float | None = None
     """Where the items' rates differ, the one that is accounted."""
     bands: int = 1
+    first_step: int = 0
+    """Where a noise schedule's first stage begins."""
+    least_noise: float | None = None
+    """Under a noise schedule, the multiplier of its quietest stage. `noise_multiplier` is the current stage's."""
 
     @property
     def sample_rate(self) -> float:
@@ -48,6 +52,7 @@ def read_plan(state: Any) -> Plan | None:
     if (stored := state["plan"]) is None:
         return None
     rate, bands = (None, 1) if state["version"] == 1 else (stored["largest_rate"], stored["bands"])
+    first, least = (0, None) if state["version"] < 3 else (stored["first_step"], stored["least_noise"])
     return Plan(
         check_count("dataset_size", stored["dataset_size"]),
         check_positive("expected_batch_size", stored["expected_batch_size"]),
@@ -55,6 +60,8 @@ def read_plan(state: Any) -> Plan | None:
         None if stored["last_step"] is None else check_count("last_step", stored["last_step"], least=0),
         None if rate is None else check_number("largest_rate", rate, lambda x: 0 < x <= 1, "above 0 and at most 1"),
         check_count("bands", bands),
+        check_count("first_step", first, least=0),
+        None if least is None else check_positive("least_noise", least),
     )
 
 
@@ -86,7 +93,7 @@ class Budget:
         if self.settings.target_epsilon is not None:
             raise PrivacyError(
                 f"noise_multiplier cannot be set, as it follows from target_epsilon={self.settings.target_epsilon:g}. "
-                "For a schedule of the noise, give noise_multiplier in place of target_epsilon."
+                "Give a noise_schedule in advance, or noise_multiplier in place of target_epsilon."
             )
         self._noise = check_non_negative("noise_multiplier", value)
         if self.plan is not None:
@@ -107,7 +114,7 @@ class Budget:
         ahead = self.ledger.epsilon_ahead(self.settings.delta)
         # Under a schedule of the noise, the final figure would change at every step.
         if (self.plan.last_step or 0) > self.steps and self._noise == self.settings.noise_multiplier:
-            ahead = min(ahead, self._final_epsilon(self.plan))
+            ahead = min(ahead, self.final_epsilon(self.plan))
         self._shown = max(self._shown, ahead)
         return self._shown
 
@@ -128,17 +135,42 @@ class Budget:
         size = float(min(expected_batch_size, dataset_size))
         total = self.settings.total_steps
         last_step = total or (None if steps_left is None else self.steps + int(steps_left))
-        noise, draft = self._noise, Plan(dataset_size, size, math.inf, last_step, largest_rate, bands)
+        first_step = 0
+        if self.settings.noise_schedule is not None:
+            first_step = self.plan.first_step if self.plan is not None and self.plan.least_noise else self.steps
+        noise, draft = self._noise, Plan(dataset_size, size, math.inf, last_step, largest_rate, bands, first_step)
         refuse_too_many_bands(bands, draft.sample_rate)
         self.ledger.close()
         if noise is None and steps_left == 0:
             # A loaded plan may go on further, with noise that was set for another rate.
             self.plan = self.plan and replace(self.plan, last_step=self.steps)
             return self.plan or replace(draft, last_step=self.steps)
-        if noise is None:
-            noise = self._noise_for_target(draft, steps_left)
-        self.plan = replace(draft, noise_multiplier=noise)
+        self.plan = self._with_noise(draft, self._noise_for_target(draft, steps_left) if noise is None else noise)
         return self.plan
+
+    def follow_schedule(self) -> None:
+        """After a step, move the plan on to the stage of the noise schedule that the next step is in."""
+        if self.plan is not None and self.plan.least_noise is not None:
+            self.plan = self._with_noise(self.plan, self.plan.least_noise)
+
+    def _with_noise(self, plan: Plan, noise: float) -> Plan:
+        if self.settings.noise_schedule is None:
+            return replace(plan, noise_multiplier=noise)
+        plan = replace(plan, least_noise=noise)
+        stages = self._stages(plan)
+        return replace(plan, noise_multiplier=stages[0].noise_multiplier) if stages else plan
+
+    def _stages(self, plan: Plan) -> list[Entry]:
+        """The steps that are left of a plan, with an entry for each stage of the noise schedule."""
+        factors, last = self.settings.noise_schedule, plan.last_step or 0
+        if factors is None or plan.least_noise is None:
+            return [plan.entry(last - self.steps)]
+        stages, done, length = [], self.steps, last - plan.first_step
+        for number, factor in enumerate(factors, 1):
+            if (end := plan.first_step - (-number * length // len(factors))) > done:
+                stages.append(plan.entry(end - done)._replace(noise_multiplier=plan.least_noise * factor))
+                done = end
+        return stages
 
     def next_step(self) -> Plan:
         """The plan under which one more step may be taken."""
@@ -154,9 +186,11 @@ class Budget:
             )
         return self.plan
 
-    def _final_epsilon(self, plan: Plan, points: int = FINE) -> float:
-        rest = plan.entry((plan.last_step or 0) - self.steps)
-        return self.ledger.bound(self.settings.delta, then=rest, points=points).epsilon
+    def final_epsilon(self, plan: Plan, points: int = FINE) -> float:
+        """What will have been spent at the plan's last step."""
+        *earlier, last = self._stages(plan)
+        ledger = self.ledger.extended(earlier) if earlier else self.ledger
+        return ledger.bound(self.settings.delta, then=last, points=points).epsilon
 
     def _noise_for_target(self, draft: Plan, steps_left: int | None) -> float:
         target, before, last_step = self.settings.target_epsilon or 0.0, self.plan, draft.last_step
@@ -175,15 +209,13 @@ class Budget:
             )
 
         def spent(noise: float, points: int = FINE) -> float:
-            return self._final_epsilon(replace(draft, noise_multiplier=noise), points)
+            return self.final_epsilon(self._with_noise(draft, noise), points)
 
         # Keeping the noise when nothing has changed is what lets a resumed run equal an unbroken one.
-        if (
-            before is not None
-            and before == replace(draft, noise_multiplier=before.noise_multiplier)
-            and target * _NEARLY_ALL <= spent(before.noise_multiplier) <= target
-        ):
-            return before.noise_multiplier
+        if before is not None:
+            kept = before.least_noise or before.noise_multiplier
+            if before == self._with_noise(draft, kept) and target * _NEARLY_ALL <= spent(kept) <= target:
+                return kept
         noise = least_noise(spent, target)
         if noise is None:
             raise PrivacyError(

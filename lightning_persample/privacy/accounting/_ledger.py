@@ -1,18 +1,21 @@
 """The record of every step that has been released."""
 
+import copy
+import hashlib
+import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from lightning_persample.privacy._errors import PrivacyError
-from lightning_persample.privacy._settings import check_count, check_non_negative, check_number
+from lightning_persample.privacy._settings import check_count, check_fraction, check_non_negative, check_number
 from lightning_persample.privacy.accounting import _accountant
 from lightning_persample.privacy.accounting._accountant import FEW_KINDS, FINE, MOST_NOISE, Bound
 from lightning_persample.privacy.accounting._entry import Entry, most_bands
 
 # The whole stored state. Version 2 adds delta, the unit, the isolation and the clipping of each phase.
-# Version 3 tells the steps of the recording engine from earlier ones.
+# Version 3 tells the steps of the recording engine from earlier ones, and adds the grouping, schedules and a checksum.
 VERSION = 3
 # The ledger inside it, which a run's summary also holds by itself. Version 2 adds bands, and is used only for them.
 _LEDGER_VERSION = 2
@@ -73,6 +76,24 @@ class Ledger:
         ledger.add(Entry(sample_rate, noise_multiplier, steps))
         return ledger
 
+    def extended(self, entries: Iterable[Entry]) -> "Ledger":
+        """A copy to which `entries` have been added as they would be to this ledger."""
+        ledger = copy.copy(self)
+        ledger._entries, ledger._before_last = list(self._entries), dict(self._before_last)
+        for entry in entries:
+            ledger.add(entry)
+        return ledger
+
+    def latest(self, steps: int) -> list[Entry]:
+        """The entries of the last `steps` steps."""
+        found = []
+        for entry in reversed(self._entries):
+            if steps <= 0:
+                break
+            found.append(entry._replace(steps=min(entry.steps, steps)))
+            steps -= entry.steps
+        return found[::-1]
+
     def epsilon(self, delta: float) -> float:
         return self.bound(delta).epsilon
 
@@ -131,7 +152,7 @@ class Ledger:
     def from_state_dict(cls, state: Any) -> "Ledger":
         with reading_ledger():
             check_version(state, _LEDGER_VERSION)
-            ledger = cls(_read_entry(*entry) for entry in state["entries"])
+            ledger = cls(read_entry(*entry) for entry in state["entries"])
             if ledger.steps != state["steps"]:
                 raise ValueError(f"its entries hold {ledger.steps} steps, and it claims {state['steps']!r}.")
             return ledger
@@ -157,7 +178,7 @@ def _as_entries(totals: _Totals) -> list[Entry]:
     return [Entry(rate, noise, steps) for (rate, noise), steps in totals.items()]
 
 
-def _read_entry(sample_rate: Any, noise_multiplier: Any, steps: Any, bands: Any = 1) -> Entry:
+def read_entry(sample_rate: Any, noise_multiplier: Any, steps: Any, bands: Any = 1) -> Entry:
     entry = Entry(
         check_number("sample_rate", sample_rate, lambda x: 0 < x <= 1, "above 0 and at most 1"),
         check_non_negative("noise_multiplier", noise_multiplier),
@@ -177,6 +198,21 @@ def check_version(state: Any, newest: int = VERSION) -> None:
             f"The privacy ledger has version {state['version']}, newer than version {newest}, which this release "
             "reads. Upgrade lightning-persample."
         )
+
+
+def checksum(state: Mapping[str, Any]) -> str:
+    """Of all that epsilon is computed from. `torch.load` does not notice a damaged file."""
+    return hashlib.sha256(json.dumps([state["delta"], state["ledger"]["entries"]]).encode()).hexdigest()[:16]
+
+
+def check_state(state: Any) -> None:
+    """Raise unless a whole stored state has a known version, and its ledger is as it was stored."""
+    check_version(state)
+    if state["version"] >= 3:
+        check_fraction("delta", state["delta"])
+        Ledger.from_state_dict(state["ledger"])
+        if state["checksum"] != checksum(state):
+            raise ValueError("it does not match its checksum.")
 
 
 @contextmanager

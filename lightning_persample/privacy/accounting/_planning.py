@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from lightning_persample.privacy._settings import PrivacySettings, check_count, check_positive
+from lightning_persample.privacy._settings import MOST_COUNT, PrivacySettings, check_count, check_positive
 from lightning_persample.privacy.accounting._budget import Budget
 
 
@@ -44,6 +44,8 @@ def plan_privacy(
     """
     dataset_size = check_count("dataset_size", dataset_size)
     expected_batch_size = check_positive("expected_batch_size", expected_batch_size)
+    if dataset_size / expected_batch_size > MOST_COUNT:
+        raise ValueError(f"expected_batch_size={expected_batch_size:g} is too small: no item would ever be drawn.")
     if (epochs is None) == (steps is None):
         raise ValueError(f"Give exactly one of epochs and steps, got epochs={epochs!r} and steps={steps!r}.")
     if steps is None:

@@ -1,15 +1,18 @@
 """Opening a checkpoint without running code from it, whatever classes its hyperparameters hold."""
 
 import pickle
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from zipfile import ZipFile
+from zipfile import BadZipFile, ZipFile, is_zipfile
 
 import torch
 
 from lightning_persample.privacy._errors import PrivacyError
 
+# Where a checkpoint that is a folder of shards keeps all but its tensors.
+SHARDED_METADATA = "meta.pt"
 # What torch's file format names for a tensor. Storage types and dtypes aside, nothing else is imported.
 _NEEDED = {
     ("collections", "OrderedDict"),
@@ -36,8 +39,25 @@ class _Unpickler(pickle.Unpickler):
         return type("Unread", (_Unread,), {})
 
 
+def check_intact(path: Path, *, weights: bool = True) -> None:
+    """Compare a checkpoint with the CRCs in it, which `torch.load` ignores. Without `weights`, skip its tensors."""
+    if not is_zipfile(path):
+        return
+    try:
+        with ZipFile(path) as archive:
+            for member in archive.infolist():
+                # torch can be told to write 0 in place of a CRC.
+                if member.CRC and (weights or member.filename.endswith(".pkl")):
+                    with archive.open(member) as file:
+                        while file.read(1 << 20):
+                            pass
+    except (BadZipFile, zlib.error, NotImplementedError, EOFError) as error:
+        raise PrivacyError(f"{path} is damaged: {error}. What was spent is unknown, so use an intact copy.") from error
+
+
 def read_checkpoint(path: Path) -> Any:
     """Its plain values and tensors. `weights_only=True` would refuse the whole file for one unknown class."""
+    check_intact(path)
     reader = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler)
     try:
         with ZipFile(path) as archive:

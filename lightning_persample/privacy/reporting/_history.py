@@ -7,11 +7,14 @@ from importlib.metadata import version
 from typing import Any
 
 from lightning_persample.privacy._clipping import CLIPPERS
+from lightning_persample.privacy._grouping import Grouping
 from lightning_persample.privacy._settings import STATISTICS_MODES, check_choice, check_count, check_positive
 from lightning_persample.privacy.accounting._budget import Budget, Plan
+from lightning_persample.privacy.accounting._entry import Entry
 from lightning_persample.privacy.accounting._ledger import Ledger
+from lightning_persample.privacy.reporting._paragraph import rounded_up
 from lightning_persample.privacy.reporting._phases import Clipping, phases
-from lightning_persample.privacy.reporting._report import PrivacyReport
+from lightning_persample.privacy.reporting._report import NOT_COVERED, PrivacyReport
 
 # From the most that is assumed to the least. Only ledgers of versions 1 and 2 hold "checked", or any comparison.
 ISOLATIONS = ("checked", "loop", "traced")
@@ -31,6 +34,7 @@ class History:
     statistics: str | None = None
     unit: str = "item"
     grouped: bool = False
+    grouping: Grouping | None = None
     weighted: bool = False
     isolation: str | None = None
     compared: list[str] = field(default_factory=list)
@@ -40,6 +44,10 @@ class History:
     raw_state: list[str] = field(default_factory=list)
     # What the starting weights had spent, in runs that this ledger does not continue.
     starting: Ledger = field(default_factory=Ledger)
+    # Steps that were released, but that a resume went back on.
+    discarded: Ledger = field(default_factory=Ledger)
+    opacus_steps: int = 0
+    weights_step: int | None = None
     versions: list[str] = field(default_factory=list)
     weights_hash: str | None = None
 
@@ -57,13 +65,25 @@ class History:
         self.seeded |= settings.seed is not None
         self.exact_statistics |= settings.statistics == "exact"
         self.fast_noise |= on_accelerator and not settings.secure_noise
-        self.statistics, self.weights_hash = settings.statistics, None
+        self.statistics, self.weights_hash, self.weights_step = settings.statistics, None, None
         self.isolation = min(isolation, self.isolation or isolation, key=ISOLATIONS.index)
         latest = self.clipping[-1] if self.clipping else None
         if latest is not None and latest.mode == settings.clipping and CLIPPERS[latest.mode].adapts:
             self.clipping[-1] = latest._replace(bound=bound)
         elif latest is None or (latest.mode, latest.bound) != (settings.clipping, bound):
             self.clipping.append(Clipping(budget.steps - 1, settings.clipping, bound))
+
+    def with_later_steps(self, ledger: Ledger, later: Ledger, *, chosen: bool) -> Ledger:
+        """Take in the steps that followed a checkpoint with this `ledger`, and return the ledger that covers it.
+
+        Weights that were `chosen` by comparing them with later ones depend on those steps. Other weights do not.
+        """
+        if not chosen:
+            self.discarded = Ledger.composed([self.discarded, later])
+        elif later.steps:
+            self.weights_step = self.weights_step or ledger.steps
+            return ledger.extended(later.entries)
+        return ledger
 
     def note_raw(self, *, logs: Iterable[str] = (), state: Iterable[str] = ()) -> None:
         """These keys reach a logger, or a checkpoint, without noise."""
@@ -72,7 +92,8 @@ class History:
     def state_dict(self) -> dict[str, Any]:
         stored = {item.name: getattr(self, item.name) for item in fields(self)}
         stored |= {name: list(value) for name, value in stored.items() if isinstance(value, list)}
-        return stored | {"clipping": [list(change) for change in self.clipping], "starting": self.starting.state_dict()}
+        stored |= {name: value.state_dict() for name, value in stored.items() if isinstance(value, Ledger)}
+        return stored | {"clipping": [*map(list, self.clipping)], "grouping": self.grouping and list(self.grouping)}
 
     @classmethod
     def from_state_dict(cls, state: Any, version: int) -> "History":
@@ -103,6 +124,11 @@ class History:
             history.earlier_engine = history.isolation is not None
             return history
         history.earlier_engine = check_choice("earlier_engine", state["earlier_engine"], (False, True))
+        history.grouping = None if state["grouping"] is None else Grouping.read(*state["grouping"])
+        history.discarded = Ledger.from_state_dict(state["discarded"])
+        history.opacus_steps = check_count("opacus_steps", state["opacus_steps"], least=0)
+        if state["weights_step"] is not None:
+            history.weights_step = check_count("weights_step", state["weights_step"], least=0)
         return history
 
     @classmethod
@@ -123,6 +149,10 @@ class History:
             statistics=report.statistics,
             unit=report.unit,
             grouped=report.grouped,
+            grouping=None if report.grouping is None else Grouping(*report.grouping),
+            discarded=Ledger(Entry(*entry) for entry in report.discarded_entries),
+            opacus_steps=report.opacus_steps,
+            weights_step=report.weights_step,
             weighted=report.weighted,
             isolation=report.isolation,
             compared=list(report.compared),
@@ -133,6 +163,10 @@ class History:
             starting=report._starting_ledger(),
             versions=list(report.versions),
         )
+
+    def earlier_grouping(self, plan: Plan | None) -> Grouping | None:
+        """The groups of the steps so far. Version 2 has only their number, in its plan."""
+        return self.grouping or (Grouping(plan.dataset_size) if self.grouped and plan is not None else None)
 
     def report(self, budget: Budget, bound: float) -> PrivacyReport:
         """The report of a live run, whose settings may have moved on since its last step."""
@@ -150,7 +184,19 @@ class History:
         """The report as far as stored state tells it."""
         spent, entries = ledger.bound(delta), ledger.entries
         latest = plan.entry() if plan else entries[-1] if entries else None
+        total = Ledger.composed([self.discarded, ledger]).epsilon(delta) if self.discarded.steps else spent.epsilon
+        lost = f"logs of {self.discarded.steps} steps that were lost when a checkpoint was resumed"
+        notes = [f"{lost} (with them, epsilon is {rounded_up(total)})"] if self.discarded.steps else []
+        if self.earlier_engine or self.opacus_steps or (ledger.steps and self.isolation is None):
+            notes.append("attacks on the floating-point noise of steps that an earlier release or another library took")
+        grouping = self.earlier_grouping(plan)
         return PrivacyReport(
+            not_covered=(*notes, *NOT_COVERED),
+            total_epsilon=total,
+            discarded_entries=_plain(self.discarded),
+            weights_step=self.weights_step,
+            opacus_steps=self.opacus_steps,
+            grouping=None if grouping is None else tuple(grouping),
             epsilon=spent.epsilon,
             delta=delta,
             steps=ledger.steps,

@@ -130,6 +130,7 @@ def _assumptions(report: "PrivacyReport", unit: str) -> list[str]:
     assumptions = [
         f"Each person to be protected is exactly one {unit} in the training data, with no copies and no further "
         "records elsewhere in it.",
+        f"No {unit}'s data depends on another's: the dataset blends no items, and scales none by the others.",
         "The size of the training data may be made public.",
         *(
             [f"All rows of one {unit} have the same id, and the number of rows may be public."]
@@ -139,8 +140,14 @@ def _assumptions(report: "PrivacyReport", unit: str) -> list[str]:
         *(["The sampling weights, and the class counts behind them, may be made public."] if report.weighted else []),
         "The starting weights, the preprocessing (such as scaling or a vocabulary) and all settings and schedules "
         "were fixed without looking at this data, or their cost is counted elsewhere.",
-        "The training code, the machines that ran it and the people with access to them are trusted.",
-        *(["The seed is secret, too long to guess, and in no released file."] if report.seeded else []),
+        "The validation data, and any other data that chose a checkpoint or stopped the training, is public or has "
+        "its cost counted.",
+        "The training code, all ranks, the links between them, the machines and the people with access to them are "
+        "trusted.",
+        "No hook or other code changes the model from the training data outside the private step, and a step that "
+        "runs on the loop keeps no state outside Python's objects.",
+        "Dropout and augmentation use random generators whose seeds are not known: the code does not seed them itself.",
+        *(["The seed is secret, too long to guess, in no released file, and served one run."] if report.seeded else []),
         "Nothing under *Not covered* is released, or its release has been judged separately.",
     ]
     return [f"- [ ] {assumption}" for assumption in assumptions]

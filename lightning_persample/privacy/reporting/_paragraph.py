@@ -65,8 +65,8 @@ def sampling(report: "PrivacyReport") -> list[str]:
     """What groups and weights change, and what they make public."""
     applying = {
         "Each unit is a group of rows, which was drawn whole and clipped as one sample. The numbers of groups and of "
-        "rows are taken as public, and the number of rows reveals how many a person has, to someone who knows the "
-        "rest.": report.grouped,
+        "rows are taken as public, with a short checksum of which rows belong together. The number of rows reveals "
+        "how many a person has, to someone who knows the rest.": report.grouped,
         "A weighted sampler drew the units at different rates, and the rate that is given and accounted is the largest "
         "rate. The weights are taken as public, and so are the class counts behind them.": report.weighted,
     }
@@ -126,6 +126,10 @@ def caveats(report: "PrivacyReport") -> list[str]:
     applying = {
         f"A later check showed that samples affected each other, so {report.unverified_steps} released steps since the "
         "last good check are unverified, and the guarantee may not hold.": report.unverified_steps > 0,
+        f"These weights are from step {report.weights_step}. They were chosen by comparing them with later ones, "
+        f"so epsilon counts all {report.steps} steps.": report.weights_step is not None,
+        f"The first {report.opacus_steps} steps were taken with Opacus, and are counted as its accountant recorded "
+        "them. Their sampling, clipping and noise were not seen by this library.": report.opacus_steps > 0,
         "The randomness came from a seed, so the guarantee lasts only while the seed is secret.": report.seeded,
         "Noise came from the accelerator's generator, which is not cryptographic.": not report.secure_noise,
         "Exact norm statistics were computed, and those under not_private/ have no guarantee.": (

@@ -17,8 +17,7 @@ NOT_COVERED = (
     "timing",
     "errors and warnings",
     'statistics logged with statistics="exact"',
-    "other runs on the same data (tuning, and steps lost since the last checkpoint)",
-    "attacks on floating-point noise",
+    "other runs on the same data (such as tuning)",
     "what a batch's make-up does to the rounding of the model's own kernels",
 )
 _LARGEST_GROUP = 10_000
@@ -46,6 +45,12 @@ class PrivacyReport:
         raw_logs, raw_state: The keys that were seen to reach a logger, or a checkpoint, without noise.
         starting_entries, starting_epsilon: What the starting weights are known to have spent in other runs. It is
             not part of `epsilon`.
+        discarded_entries, total_epsilon: Steps that were released and then lost, as a resume went back to an earlier
+            checkpoint, and the epsilon with them. The weights do not depend on them, but the logs do.
+        weights_step: For weights that a monitor chose, the step that they are from. `steps` and `epsilon` then count
+            all the steps that they were chosen from.
+        opacus_steps: How many of the first steps come from an Opacus accountant.
+        grouping: The numbers of groups and of rows, and a short checksum of which rows belong together.
         weights_hash: The SHA-256 of the weights in the checkpoint, of those that the callback's fit ended with, or of
             those that the model of a `PrivateTraining` has now.
     """
@@ -79,6 +84,11 @@ class PrivacyReport:
     raw_state: tuple[str, ...] = ()
     starting_entries: tuple[tuple[Any, ...], ...] = ()
     starting_epsilon: float | None = None
+    discarded_entries: tuple[tuple[Any, ...], ...] = field(default=(), compare=False)
+    total_epsilon: float | None = field(default=None, compare=False)
+    weights_step: int | None = None
+    opacus_steps: int = 0
+    grouping: tuple[Any, ...] | None = None
     versions: tuple[str, ...] = ()
     weights_hash: str | None = field(default=None, compare=False)
 

@@ -3,7 +3,7 @@
 import errno
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,18 +12,22 @@ from lightning_persample.privacy._clipping import CLIPPERS
 from lightning_persample.privacy._errors import PrivacyError
 from lightning_persample.privacy._settings import check_choice, check_count, check_fraction, check_positive
 from lightning_persample.privacy.accounting._budget import read_plan
-from lightning_persample.privacy.accounting._ledger import Ledger, check_version, reading_ledger
-from lightning_persample.privacy.reporting._checkpoint_file import read_checkpoint
+from lightning_persample.privacy.accounting._ledger import (
+    Ledger,
+    check_state,
+    check_version,
+    read_entry,
+    reading_ledger,
+)
+from lightning_persample.privacy.reporting import _journal
+from lightning_persample.privacy.reporting._checkpoint_file import SHARDED_METADATA, read_checkpoint
 from lightning_persample.privacy.reporting._history import History
-from lightning_persample.privacy.reporting._paragraph import rounded_up
 from lightning_persample.privacy.reporting._report import PrivacyReport
 from lightning_persample.privacy.reporting._weights import weights_hash
 
 # A job's progress is there only while it is newer than its summary.
 _RECORDS = ("progress.json", "summary.json")
 _RECORD_VERSION = 1
-# Where a checkpoint that is a folder of shards keeps all but its tensors.
-_SHARDED_METADATA = "meta.pt"
 _DEEPEST = 3
 
 
@@ -31,15 +35,38 @@ def load_report(path: str | os.PathLike[str], delta: float | None) -> PrivacyRep
     path = Path(path)
     if not path.exists():
         raise FileNotFoundError(errno.ENOENT, "No such checkpoint or run folder", str(path))
-    if (path / _SHARDED_METADATA).exists():
-        path /= _SHARDED_METADATA
-    return _of_folder(path, delta) if path.is_dir() else _of_checkpoint(path, delta)
+    if (path / SHARDED_METADATA).exists():
+        return _of_checkpoint(path / SHARDED_METADATA, path.parent, delta)
+    return _of_folder(path, delta) if path.is_dir() else _of_checkpoint(path, path.parent, delta)
 
 
-def _of_checkpoint(path: Path, delta: float | None) -> PrivacyReport:
+def report_of_opacus(state: Any, delta: float | None) -> PrivacyReport:
+    """The report of an Opacus accountant's `state_dict()`, whose history lists `(noise, rate, steps)`."""
+    if delta is None:
+        raise PrivacyError("An Opacus accountant stores no delta. Give one: PrivacyReport.load(path, delta=1e-5).")
+    with reading_ledger("the Opacus accountant"):
+        ledger = Ledger(read_entry(rate, noise, steps) for noise, rate, steps in state["history"])
+    return History(opacus_steps=ledger.steps).describe(ledger, None, delta)
+
+
+def is_from_opacus(state: Any) -> bool:
+    return isinstance(state, Mapping) and {"history", "mechanism"} <= state.keys()
+
+
+def _of_checkpoint(path: Path, folder: Path, delta: float | None) -> PrivacyReport:
     checkpoint = read_checkpoint(path)
     state, weights = _state_in(path, checkpoint), checkpoint.get("state_dict")
-    report, has_weights = _of_state(path, state, delta), isinstance(weights, Mapping) and weights is not state
+    if is_from_opacus(state):
+        return report_of_opacus(state, delta)
+
+    def catch_up(history: History, ledger: Ledger) -> Ledger:
+        """A fit that was killed has not put its later steps into the checkpoint that it chose."""
+        if _journal.KEY not in checkpoint or not checkpoint[_journal.KEY]["chosen"]:
+            return ledger
+        later = _journal.steps_after(checkpoint, folder, ledger.steps + history.discarded.steps)
+        return history.with_later_steps(ledger, later, chosen=True)
+
+    report, has_weights = _of_state(path, state, delta, catch_up), isinstance(weights, Mapping) and weights is not state
     return replace(report, weights_hash=weights_hash(weights)) if has_weights else report
 
 
@@ -58,16 +85,18 @@ def _state_in(path: Path, checkpoint: Any) -> Any:
 def _states(value: Any, depth: int) -> Iterator[Any]:
     """A plain loop stores its state under a key of the user's choice, so it is known by its contents."""
     if isinstance(value, Mapping):
-        if {"ledger", "history"} <= value.keys():
+        if {"ledger", "history"} <= value.keys() or is_from_opacus(value):
             yield value
         elif depth:
             for item in value.values():
                 yield from _states(item, depth - 1)
 
 
-def _of_state(path: Path, state: Any, delta: float | None) -> PrivacyReport:
+def _of_state(
+    path: Path, state: Any, delta: float | None, catch_up: Callable[[History, Ledger], Ledger] | None = None
+) -> PrivacyReport:
     with reading_ledger(path):
-        check_version(state)
+        check_state(state)
         if delta is None and state["version"] == 1:
             raise PrivacyError(
                 f"{path} is in version 1 of the format, which did not store delta. Give the delta that it was trained "
@@ -76,6 +105,7 @@ def _of_state(path: Path, state: Any, delta: float | None) -> PrivacyReport:
         delta = delta or check_fraction("delta", state["delta"])
         ledger, plan = Ledger.from_state_dict(state["ledger"]), read_plan(state)
         history = History.from_state_dict(state["history"], state["version"])
+        ledger = ledger if catch_up is None else catch_up(history, ledger)
         adaptive = state["adaptive"] and check_positive("bound", state["adaptive"]["bound"])
     report = history.describe(ledger, plan, delta)
     return replace(report, clipping=report.clipping or "adaptive", max_grad_norm=adaptive) if adaptive else report
@@ -95,14 +125,16 @@ def _of_folder(folder: Path, delta: float | None) -> PrivacyReport:
         delta = delta or check_fraction("delta", record["delta"])
         lost = Ledger() if record.get("discarded") is None else Ledger.from_state_dict(record["discarded"])
         if record.get("privacy_state") is not None:
-            report = _of_state(path, record["privacy_state"] | {"ledger": record["ledger"]}, delta)
+            state = record["privacy_state"] | {"ledger": record["ledger"], "delta": record["delta"]}
+            report = _of_state(path, state, delta)
         else:
             report = _of_older_record(folder, record, delta)
-    if not lost.steps:
+    if lost.steps <= sum(entry[2] for entry in report.discarded_entries):
         return report
-    total = rounded_up(Ledger.composed([lost, report._ledger()]).epsilon(delta))
-    note = f"logs of {lost.steps} steps that were lost when a checkpoint was resumed (with them, epsilon is {total})"
-    return replace(report, not_covered=(note, *report.not_covered))
+    told = replace(History.from_report(report), discarded=lost).describe(report._ledger(), None, delta)
+    return replace(
+        report, not_covered=told.not_covered, discarded_entries=told.discarded_entries, total_epsilon=told.total_epsilon
+    )
 
 
 def _of_older_record(folder: Path, record: dict[str, Any], delta: float) -> PrivacyReport:
