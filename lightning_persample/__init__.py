@@ -3,10 +3,10 @@
 from importlib.metadata import version as _version
 
 from lightning_persample import fmodule, tensor_utils, tracking
+from lightning_persample.gradients._autograd import count_parameters, graph_parameters
 from lightning_persample.gradients._engine import PerSampleEngine
 from lightning_persample.gradients._result import SampleGradients
-from lightning_persample.gradients.graph._grad_samplers import register_grad_sampler
-from lightning_persample.gradients.graph._walk import count_parameters, graph_parameters
+from lightning_persample.gradients.recording._samplers import register_grad_sampler
 from lightning_persample.plugin._private import DifferentialPrivacy
 from lightning_persample.plugin._strategy import PerSampleStrategy
 from lightning_persample.plugin.observer._callback import PerSampleGradients

@@ -1,10 +1,9 @@
 """Every private name of torch that the package uses. `tests/test_torch.py` pins each one.
 
-Two kinds are used where they are needed: an autograd node's `_saved_<name>`, which torch documents, and the operators
-under `torch.ops`. The tests of the rules pin those.
+The operators under `torch.ops` are named where they are needed, and the tests of the engine pin those.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import zip_longest
 from operator import attrgetter
@@ -12,12 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
+from torch._functorch.vmap import vmap_increment_nesting
 from torch.distributed.utils import _apply_to_tensors
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.data._utils.pin_memory import pin_memory
+from torchmetrics.utilities.data import dim_zero_sum
 
 from lightning_persample._patch import patch_attributes
 
@@ -48,11 +49,6 @@ def without_dispatch_modes() -> Any:
 
 
 # Modules
-
-
-def submodules_of(module: nn.Module) -> Any:
-    """The module's own table of children by name. In a TorchScript module it is not a dict, but has `items()`."""
-    return module._modules
 
 
 def parameters_of(module: nn.Module) -> Any:
@@ -95,28 +91,15 @@ def storage_id(tensor: Tensor) -> int | None:
         return None
 
 
-def reserve_storage_id(tensor: Tensor) -> StorageWeakRef:
-    """While the result is held, no other memory gets this tensor's id. The memory itself can still be freed."""
-    return StorageWeakRef(tensor.untyped_storage())
+reserve_storage_id: Any = torch.UntypedStorage._weak_ref
+"""A storage's id, which no other storage gets until it is released. The memory itself can still be freed."""
+release_storage_id = torch.UntypedStorage._free_weak_ref
+id_of_storage = attrgetter("_cdata")
 
 
-def copy_on_write(tensor: Tensor) -> Tensor:
-    """A copy that takes no memory until one of the two is written to."""
-    return torch._lazy_clone(tensor)
-
-
-def still_shares(tensor: Tensor, copy: Tensor) -> bool:
-    """Whether nothing has written to this tensor since `copy_on_write` made this copy of it."""
-    return torch._C._data_address(tensor) == torch._C._data_address(copy)  # type: ignore[attr-defined]
-
-
-def address_for_reading(tensor: Tensor) -> int:
-    """`data_ptr()`, which itself counts as a write and so sets off a copy."""
-    return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.element_size()  # type: ignore[attr-defined]
-
-
-def is_view(tensor: Tensor) -> bool:
-    return tensor._is_view()
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether it is a wrapper whose class runs the operators, as a `DTensor` is."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def version_of(tensor: Tensor) -> int:
@@ -136,14 +119,6 @@ def operation_name(operation: Any) -> str:
     return name if name.endswith("__") else name.removesuffix("_")
 
 
-def named_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments by name and in order, with the defaults filled in."""
-    return {
-        argument.name: args[position] if position < len(args) else kwargs.get(argument.name, argument.default_value)
-        for position, argument in enumerate(operation._schema.arguments)
-    }
-
-
 def written_tensors(operation: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
     """The arguments that a call changes in place."""
     for position, argument in enumerate(operation._schema.arguments if operation._schema.is_mutable else ()):
@@ -158,10 +133,6 @@ def written_tensors(operation: Any, args: Any, kwargs: dict[str, Any]) -> Iterat
 def without_function_modes() -> Any:
     """A context in which no `TorchFunctionMode` sees a call."""
     return torch._C.DisableTorchFunction()
-
-
-def innermost_function_mode() -> Hashable:
-    return torch.overrides._get_current_function_mode()
 
 
 # Kernels
@@ -179,25 +150,29 @@ def cpu_has_avx512_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-# Autograd nodes
+# Batching under vmap
 
-outputs_of = attrgetter("_input_metadata")
-"""The shape and dtype of each result of the operation that made a node."""
-
-
-def function_of(node: Any) -> Any:
-    """The `autograd.Function` behind a custom node."""
-    return type(node)._forward_cls
-
-
-def node_number(node: Any) -> int:
-    """Nodes are numbered in the order in which they are made."""
-    return node._sequence_nr()
+_functorch: Any = torch._C._functorch
+is_batched = _functorch.is_batchedtensor
+"""Whether a tensor stands for one row of a stack."""
+as_batched = _functorch._add_batch_dim
+"""`(stack, axis, level)`: the tensor that stands for each row of `stack`."""
+stack_behind = _functorch._unwrap_batched
+"""`(tensor, level)`: the stack behind a tensor, and the axis of its rows, or the tensor itself and None."""
 
 
-def next_node_number() -> int:
-    """The sequence number that the next autograd node will get."""
-    return torch.autograd._get_sequence_nr()
+def vmap_level(size: int) -> AbstractContextManager[int]:
+    """A block that runs as the body of `torch.vmap(..., randomness="different")` does."""
+    return vmap_increment_nesting(size, "different")
+
+
+def outside_vmap() -> AbstractContextManager[Any]:
+    return temporarily_pop_interpreter_stack()
+
+
+def has_batching_rule(operation: Any) -> bool:
+    keys = "FuncTorchBatched", "FuncTorchBatchedDecomposition", "FuncTorchVmapMode"
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key) for key in keys)
 
 
 # Backward passes
@@ -294,3 +269,13 @@ def fsdp_only_casting(module: Any) -> Iterator[None]:
                 stack.callback(hooks.__setitem__, key, hooks[key])
                 hooks[key] = hook
         yield
+
+
+# TorchMetrics
+
+
+def summed_states(metric: Any) -> dict[str, Tensor] | None:
+    """The first value of each of a metric's states, if all are tensors that add up over samples."""
+    sums = all(each is dim_zero_sum for each in metric._reductions.values())
+    tensors = all(isinstance(each, Tensor) for each in metric._defaults.values())
+    return metric._defaults if metric._defaults and sums and tensors else None

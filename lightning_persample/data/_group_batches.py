@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_persample.data._micro_batches import Collate, MicroBatch, needs_equal_shapes
-from lightning_persample.data._samples import shapes, size
+from lightning_persample.data._micro_batches import MicroBatch
+from lightning_persample.data._samples import shapes
 
 
 @dataclass
@@ -16,33 +16,28 @@ class RowByRow(MicroBatch):
     pieces: list[MicroBatch] = field(default_factory=list)
 
 
-def whole_groups(
-    rows: Sequence[Any], sizes: Sequence[int], collate_fn: Collate, max_count: int, singly: bool
-) -> list[list[int]]:
-    """The positions of each micro-batch, for `rows` that come group after group, with these `sizes`.
+def whole_groups(rows: Sequence[Any], sizes: Sequence[int], max_count: int) -> list[list[int]]:
+    """The positions of each stack, for `rows` that come group after group, with these `sizes`.
 
-    A micro-batch has at most `max_count` rows, unless it is one group, and has its largest groups first. The rows of
-    a group that cannot be collated come one by one, as all do with `singly`.
+    A stack has at most `max_count` rows, unless it is one group, and groups of one size are neighbours. The rows of a
+    group that cannot be stacked come one by one.
     """
-    if singly:
-        return [[position] for position in range(len(rows))]
-    only_stacks = needs_equal_shapes(collate_fn, rows)
-    kinds: list[Hashable] = list(map(shapes, rows)) if only_stacks else [None] * len(rows)
+    kinds = list(map(shapes, rows))
     batches: list[list[int]] = []
     alike: dict[Hashable, list[range]] = {}
-    for count, end in zip(sizes, itertools.accumulate(sizes), strict=True):
-        span = range(end - count, end)
-        if kinds[span.start : end].count(kinds[span.start]) == count:
+    for span in spans_of(sizes):
+        if kinds[span.start : span.stop].count(kinds[span.start]) == len(span):
             alike.setdefault(kinds[span.start], []).append(span)
         else:
             batches += [[position] for position in span]
     for spans in alike.values():
-        spans.sort(key=len, reverse=True)
-        if not only_stacks:  # Neighbours in length need little padding.
-            spans.sort(key=lambda span: max(size(rows[position]) for position in span), reverse=True)
-        for together in _packed(spans, max_count):
-            batches.append([position for span in sorted(together, key=len, reverse=True) for position in span])
+        for together in _packed(sorted(spans, key=len, reverse=True), max_count):
+            batches.append([position for span in together for position in span])
     return batches
+
+
+def spans_of(sizes: Sequence[int]) -> list[range]:
+    return [range(end - count, end) for count, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
 
 
 def _packed(spans: list[range], max_count: int) -> list[list[range]]:

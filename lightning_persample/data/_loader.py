@@ -8,12 +8,15 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from lightning_persample._torch import end_workers
+from lightning_persample.data._group_batches import spans_of
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.data._micro_batches import NOT_COLLATED, collate, stacks
 from lightning_persample.data._transport import Packed, Packer
 
 Split = Callable[..., list[list[int]]]
 """From samples, and from their request's ``sizes`` if it has any, to the positions of each micro-batch."""
+CollateUnits = Callable[[list[Any], list[int] | None], tuple[list[list[int]], list[Any]]]
+"""From samples, and their request's ``sizes``, to the positions of each unit and its collated batch."""
 
 _OPTIONS = (
     *("num_workers", "persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout", "in_order"),
@@ -31,6 +34,8 @@ class Request:
     tag: Any = None
     sizes: list[int] | None = None
     """If the indices come group after group, the number in each group."""
+    apart: bool = False
+    """Whether the dataset must never be asked for two units at once, as it might pad one to the other."""
 
 
 def why_closed(loader: Any) -> str | None:
@@ -49,7 +54,8 @@ class OpenLoader:
     """Iterates as ``loader`` would, or over ``requests``, and yields :class:`LogicalBatch`.
 
     Workers collate the micro-batches. Without workers only the first is collated here, and the others when their
-    turn comes. ``keep_samples=False`` spares the workers from sending the uncollated samples too.
+    turn comes. ``keep_samples=False`` spares the workers from sending the uncollated samples too. With
+    ``collate_units`` in place of ``split``, each micro-batch is one unit, and has no uncollated samples.
     """
 
     def __init__(
@@ -59,12 +65,12 @@ class OpenLoader:
         requests: Iterable[Request] | None = None,
         *,
         keep_samples: bool = True,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
+        collate_units: CollateUnits | None = None,
         **overrides: Any,
     ) -> None:
         self.loader = loader
-        self.collate_fn: Callable[[list[Any]], Any] = collate_fn or loader.collate_fn
-        self._assemble = _Assemble(self.collate_fn, split, loader.pin_memory, keep_samples)
+        self.collate_fn: Callable[[list[Any]], Any] = loader.collate_fn
+        self._assemble = _Assemble(self.collate_fn, split, loader.pin_memory, keep_samples, collate_units)
         self._requests = SampledRequests(loader) if requests is None else requests
         self._overrides = overrides
 
@@ -141,9 +147,18 @@ class _Assemble:
     split: Split
     pinned: bool
     keep_samples: bool
+    collate_units: CollateUnits | None = None
 
     def __call__(self, samples: list[Any], request: Request | None = None) -> Any:
         indices, tag, sizes = (request.indices, request.tag, request.sizes) if request else (None, None, None)
+        if self.collate_units is not None:
+            (groups, batches), blanks = self.collate_units(samples, sizes), [None] * len(samples)
+            if get_worker_info() is None:
+                return LogicalBatch.of(indices, blanks, groups, batches, tag, sizes)
+            packer = Packer()
+            for each in blanks, *batches:
+                packer.add(each)
+            return _PackedBatch(packer.pack(), indices, groups, list(range(len(groups))), tag, sizes)
         groups = [] if not samples else self.split(samples) if sizes is None else self.split(samples, sizes)
         collated = partial(self._collate, samples)
         if get_worker_info() is None:
@@ -192,7 +207,7 @@ class _Reader(Dataset):
         if request.prepare is not None:
             request.prepare("fetch")
         if request.indices and getattr(self.dataset, "__getitems__", None):
-            samples = self.dataset.__getitems__(request.indices)
+            samples = self._many(request)
         else:
             samples = [self.dataset[index] for index in request.indices]
         if request.prepare is not None:
@@ -202,6 +217,17 @@ class _Reader(Dataset):
             # The dataset stacks its own batches, so there are no samples to keep.
             return self.assemble.collate_fn(samples)
         return self.assemble(samples, request)
+
+    def _many(self, request: Request) -> Any:
+        if not request.apart:
+            return self.dataset.__getitems__(request.indices)
+        samples: list[Any] = []
+        for span in spans_of(request.sizes or [1] * len(request.indices)):
+            rows = self.dataset.__getitems__(request.indices[span.start : span.stop])
+            if not isinstance(rows, list) or len(rows) != len(span):
+                return rows
+            samples += rows
+        return samples
 
 
 def _start_worker(user_init: Callable[[int], None] | None, worker_id: int) -> None:

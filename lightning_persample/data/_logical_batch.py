@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
-import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_persample import _torch
 from lightning_persample.data._group_batches import by_group
+from lightning_persample.data._made_up import made_up_batch
 from lightning_persample.data._micro_batches import NOT_COLLATED, MicroBatch, collate
+from lightning_persample.data._signature import taken_apart
 
 
 @dataclass
@@ -54,18 +55,9 @@ class LogicalBatch:
         return self
 
 
-def placeholder(collate_fn: Callable[[list[Any]], Any], example: Any, *, ones: bool = False) -> Any:
-    """A batch of one with the structure of ``example``, with zeros or ones in its arrays, and 1 for each scalar."""
-
-    def blank(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return torch.ones_like(value) if ones else torch.zeros_like(value)
-        if isinstance(value, np.ndarray):
-            return np.ones_like(value) if ones else np.zeros_like(value)
-        return type(value)(1) if type(value) in (bool, int, float) or isinstance(value, np.number) else value
-
-    kinds = (torch.Tensor, np.ndarray, np.number, int, float)
-    return collate(collate_fn, [apply_to_collection(example, kinds, blank, allow_frozen=True)])
+def placeholder(collate_fn: Callable[[list[Any]], Any], example: Any) -> Any:
+    """A made-up batch of one, with the containers and shapes of ``example``."""
+    return made_up_batch(taken_apart(collate(collate_fn, [example]), 1)[0])
 
 
 @runtime_checkable

@@ -1,1 +1,1 @@
-"""Per-sample gradients in plain torch: the graph method, the loop, and the check between them."""
+"""Per-sample gradients in plain torch: a recorded step that is replayed under vmap, and the loop."""

@@ -6,19 +6,21 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from lightning_persample.data._micro_batches import MicroBatch, group
+from lightning_persample.data._micro_batches import MicroBatch, collate, group
+from lightning_persample.data._samples import copied
 from lightning_persample.gradients._objective import Objective
+from lightning_persample.gradients._open_runner import OpenRunner
 from lightning_persample.gradients._result import SampleGradients
-from lightning_persample.gradients._runner import Runner
+from lightning_persample.model._index import indexed
 from lightning_persample.model._sharding import refuse_sharded
 
 
 class PerSampleEngine:
     """Gives each sample's gradient of `loss_fn(collate_fn([sample]))`, for any model and with no Trainer.
 
-    `loss_fn(batch)` returns a scalar, or one loss a sample. `method="graph"` takes one forward and one backward pass
-    over a batch, and is checked against `"loop"`, which takes one for each sample. `"auto"` uses the graph method
-    where it is right, and otherwise warns and uses the loop. No parameter's `.grad` is changed.
+    `loss_fn(batch)` returns a scalar, or one loss a sample. `method="graph"` records the loss on a made-up sample,
+    and replays it for all samples at once. `"loop"` calls it on each sample. `"auto"` uses the graph method where the
+    loss can be recorded, and otherwise warns and uses the loop. No parameter's `.grad` is changed.
 
     >>> model = nn.Linear(2, 1, bias=False)
     >>> engine = PerSampleEngine(model, lambda x: model(x).sum())
@@ -39,8 +41,8 @@ class PerSampleEngine:
         if not callable(loss_fn):
             raise TypeError(f"loss_fn must be a function of a collated batch, found {type(loss_fn).__name__}.")
         refuse_sharded(model, "PerSampleEngine")
-        objective = Objective(model, collate_fn or default_collate, lambda batch, count: loss_fn(batch))
-        self._runner = Runner(objective, method=method)
+        self._objective = Objective(model, collate_fn or default_collate, loss_fn)
+        self._runner = OpenRunner(method)
 
     def __call__(self, samples: Sequence[Any]) -> SampleGradients:
         """The gradients of a list of uncollated samples, of any sizes."""
@@ -51,10 +53,16 @@ class PerSampleEngine:
         samples = list(samples)
         if not samples:
             raise ValueError("There are no samples. Pass a list of at least one uncollated sample.")
-        refuse_sharded(self._runner.objective.model, "PerSampleEngine")
-        groups = group(samples, self._runner.objective.collate_fn, None)
-        return self._runner.gradients(MicroBatch(positions, [samples[i] for i in positions]) for positions in groups)
+        objective = self._objective
+        refuse_sharded(objective.model, "PerSampleEngine")
+        groups = group(samples, objective.collate_fn, None)
+        micros = [MicroBatch(positions, [samples[i] for i in positions]) for positions in groups]
+        with indexed(objective.model):
+            gradients = self._runner.gradients(objective, micros)
+        for micro in micros if self._runner.has_effects else ():  # such as a metric's update, or spectral norm's
+            objective.loss(collate(objective.collate_fn, list(map(copied, micro.samples))))
+        return gradients
 
     def explain(self) -> str:
         """A table of how each parameter is handled, and why. After a fall-back it names the cause and the fix."""
-        return self._runner.explain()
+        return self._runner.explain(self._objective.model)

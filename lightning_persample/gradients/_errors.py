@@ -1,6 +1,15 @@
-"""What the engine raises."""
+"""What the engine raises, and how it points to the user's code."""
 
-from typing import Any
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+_NOT_THE_USERS = tuple(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent))
+_PYTHON = sysconfig.get_path("stdlib")
 
 
 class SamplesMixError(RuntimeError):
@@ -11,59 +20,22 @@ class MethodError(RuntimeError):
     """The method that was asked for cannot give these gradients."""
 
 
-class Unsupported(Exception):
-    """The graph method cannot give these gradients. It never reaches the user, who gets its two sentences."""
+class Obstacle(NamedTuple):
+    """Why a step cannot be replayed, and what would change that."""
 
-    compared = False  # Whether the graph method's numbers were seen to differ from the loop's.
-
-    def __init__(self, cause: str, remedy: str) -> None:
-        super().__init__(cause)
-        self.cause = cause
-        self.remedy = remedy
+    cause: str
+    remedy: str
 
 
-class Mismatch(Unsupported):
-    """The graph method ran, and its numbers differ from the loop's."""
-
-    compared = True
+OUR_LIMIT = "Your code is not at fault: this is a limit of lightning-persample, and worth reporting."
 
 
-class Mixing(Unsupported):
-    """The samples affect each other."""
-
-
-class SeesPadding(Unsupported):
-    """Padding changes a sample's gradient, so only samples of equal length can share a batch."""
-
-
-class WrongAlone(Unsupported):
-    """Torch's backward pass is wrong for a batch of one. Two copies of a sample give `copies` times its own loss."""
-
-    def __init__(self, copies: int) -> None:
-        super().__init__(
-            "a kernel's backward pass is wrong for a batch of one, as finite differences show, so the graph method "
-            "cannot be checked, and each sample runs as a batch of two copies",
-            "Try another version of torch, or make the input of each layer contiguous.",
-        )
-        self.copies = copies
-
-
-class FunctionOfSums(Unsupported):
-    """The loss is not linear in its sums over the batch. `sums` are those that can be taken sample by sample."""
-
-    def __init__(self, where: str, sums: dict[Any, Any]) -> None:
-        super().__init__(
-            f"the loss is a function of sums over the batch ({where}), as when it divides by the batch's count of "
-            "tokens, and they cannot be taken sample by sample",
-            "Compute one loss for each sample, and return their mean.",
-        )
-        self.where = where
-        self.sums = sums
-
-
-class Unheld(Unsupported):
-    """The batch and its samples alone could not be given the same random draws."""
-
-
-class Unplanned(Exception):
-    """The graph holds something that no probe has seen yet."""
+def users_line(error: BaseException | None = None) -> str:
+    """For a message: the innermost line outside torch and this package, of the error or else of the present call."""
+    frames: Iterable[traceback.FrameSummary]
+    frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
+    for frame in reversed(list(frames)):
+        library = frame.filename.startswith(_PYTHON) and "site-packages" not in frame.filename
+        if not (library or frame.filename.startswith(_NOT_THE_USERS) or "/numpy/" in frame.filename):
+            return f"{frame.filename}:{frame.lineno}"
+    return "an unknown line"

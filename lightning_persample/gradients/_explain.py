@@ -10,9 +10,9 @@ class Explanation(str):
         return str(self)
 
 
-def explanation(model: nn.Module, handling: dict[str, tuple[str, str]], checks: int, why_loop: str | None) -> str:
+def explanation(model: nn.Module, handling: dict[str, tuple[str, str]], programs: int, why_loop: str | None) -> str:
     """One row for each parameter: its form, and how that came about."""
-    unseen = ("zero", "not used in any batch so far") if checks else ("not known yet", "no batch has been checked")
+    unseen = ("zero", "not used in any batch so far") if programs else ("not known yet", "no step has been recorded")
     rows = [("parameter", "shape", "handled as", "why")]
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
@@ -23,7 +23,7 @@ def explanation(model: nn.Module, handling: dict[str, tuple[str, str]], checks: 
     widths = [max(len(row[column]) for row in rows) for column in range(4)]
     table = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
     if why_loop is None:
-        heading = f"Method: graph. Checks passed against batches of one: {checks}."
+        heading = f"Method: graph. Programs recorded: {programs}."
     else:
         heading = f"Method: loop, because {why_loop}"
     return Explanation("\n".join([heading, "", *table]))

@@ -1,47 +1,34 @@
-"""Choosing between the graph method and the loop for each micro-batch."""
+"""Choosing, for each unit, between the replay of a recorded program and the loop."""
 
+import itertools
 import math
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Literal
+import numbers
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from lightning_persample.data._group_batches import RowByRow, rows_by_group
-from lightning_persample.data._micro_batches import NOT_COLLATED, MicroBatch, collate, stacks
-from lightning_persample.data._samples import copied
-from lightning_persample.gradients._errors import MethodError, Mixing, SamplesMixError, Unsupported, WrongAlone
+from lightning_persample.data._signature import Signature
+from lightning_persample.data._units import Units
+from lightning_persample.gradients._caller import Caller, uncompiled
+from lightning_persample.gradients._errors import OUR_LIMIT, Obstacle
 from lightning_persample.gradients._explain import explanation
-from lightning_persample.gradients._graph import CheckedGraph, Outdated
-from lightning_persample.gradients._group_graph import GroupGraph
-from lightning_persample.gradients._loop import (
-    learns_only_from_batches,
-    loss_alone,
-    sample_gradient,
-    streams,
-    warn_of_class_weights,
-)
-from lightning_persample.gradients._memory import require_room
-from lightning_persample.gradients._objective import Objective, dry_run
-from lightning_persample.gradients._passes import Passes
-from lightning_persample.gradients._result import SampleGradients
-from lightning_persample.gradients.check._checker import traits_of
-from lightning_persample.gradients.check._fixed_randomness import USUAL_LEVEL
-from lightning_persample.gradients.check._sample_choice import pick
-from lightning_persample.gradients.check._sandbox import sandbox
+from lightning_persample.gradients._programs import Answers, Bound, Entry, Programs
+from lightning_persample.gradients._remarks import Remarks
+from lightning_persample.gradients._shapes import Shapes
+from lightning_persample.gradients.forms._basic import Dense
 from lightning_persample.gradients.forms._micro_batch import LoopGradient, MicroBatchGradients
-from lightning_persample.gradients.graph._forward import plain_operations, uncompiled
-from lightning_persample.model._index import ModelIndex
-from lightning_persample.model._snapshot import untouched
+from lightning_persample.gradients.loop._alone import Loop
+from lightning_persample.gradients.loop._backward import streams
+from lightning_persample.gradients.replay._replay import Diverged, Draws, Replay, Replayed
 
 METHODS = ("auto", "graph", "loop")
-NOTHING_ALONE = (
-    "The loss has a gradient of zero on one sample alone, as a Cox or InfoNCE loss does, so nothing would be learned "
-    "from each sample's own gradient. Make one item of the dataset out of each risk set, or each group of negatives, "
-    "and compute the loss within the item."
-)
-_FEW = 8
+_LOOP_ELEMENTS = 2**22  # Small gradients from the loop are stacked up to this size, and then measured together.
+_SCALE_STEP, _LEAST_SCALE = 2.0**-8, 2.0**-20
+
+Gradients = Iterator[MicroBatchGradients]
 
 
 def check_method(method: str) -> None:
@@ -49,252 +36,269 @@ def check_method(method: str) -> None:
         raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, found {method!r}.")
 
 
-def _is_single(micro: MicroBatch) -> bool:
-    """Whether it holds one sample, which may be a group of rows."""
-    return micro.positions[0] == micro.positions[-1]
-
-
 class Runner:
-    """Gives each micro-batch's per-sample gradients, by the graph method where that is right and else by the loop.
+    """Gives per-sample gradients, a few units at a time, within `batch`.
 
-    With `mixing="share"`, samples that BatchNorm couples each get their share of the batch's gradient. `by_parameter`
-    makes each parameter's norm exact on its own. `max_count` is the most samples that a check may run at once.
-    With `grouped`, neighbours that share a position in a micro-batch are the rows of one sample, and run as one batch.
+    Under privacy, a unit's method, padding and program depend on that unit and not on what else was drawn, and a unit
+    whose gradient is not finite gets an infinite norm and no form.
+
+    Args:
+        max_count: The most rows in one replay, unless they are one unit's.
+        by_parameter: Make each parameter's norm exact on its own.
+        grouped: Whether units are groups of rows, for the messages.
     """
 
     def __init__(
-        self,
-        objective: Objective,
-        *,
-        method: str = "auto",
-        mixing: Literal["loop", "share"] = "loop",
-        by_parameter: bool = False,
-        max_count: int | None = None,
-        passes: Passes | None = None,
-        grouped: bool = False,
+        self, method: str, *, max_count: int | None = None, by_parameter: bool = False, grouped: bool = False
     ) -> None:
         check_method(method)
-        self.objective = objective
-        self._asked, self._shares, self._max_count = method, mixing == "share", max_count
-        self._grouped, kind = grouped, GroupGraph if grouped else CheckedGraph
-        self._graph = kind(by_parameter=by_parameter, shares=self._shares, max_count=max_count)
-        self._passes = passes or Passes()
-        self._fallback: Unsupported | None = None
-        self._said: set[str] = set()
-        self._only_singles = False
-
-    @property
-    def method(self) -> str:
-        return "loop" if self._looping or (self._only_singles and not self.checks_passed) else "graph"
-
-    @property
-    def checks_passed(self) -> int:
-        return self._graph.checker.passed
-
-    @property
-    def _looping(self) -> bool:
-        return self._asked == "loop" or self._fallback is not None
-
-    def explain(self) -> str:
-        """A table of how each parameter is handled, and why."""
-        why_loop = None
-        if self._fallback is not None:
-            why_loop = f"{self._fallback.cause}.\nTo restore the graph method: {self._fallback.remedy}"
-        elif self.method == "loop":
-            why_loop = 'method="loop" was asked for.' if self._looping else "no two samples have shared a micro-batch."
-        return explanation(self.objective.model, self._graph.checker.coverage.handling, self.checks_passed, why_loop)
-
-    def check(self, samples: Sequence[Any]) -> None:
-        """Check on a few of these uncollated samples now."""
-        self._remark(samples[0])
-        while not self._looping:
-            try:
-                self._passes.check(self.objective, self._graph, samples)
-                self._only_singles |= not self.checks_passed
-                return
-            except Unsupported as failure:
-                self._recover(failure, samples)
-
-    def gradients(self, micro_batches: Iterable[MicroBatch]) -> SampleGradients:
-        """The gradients of all these samples, kept together."""
-        micro_batches, parts, parameters = list(micro_batches), list[MicroBatchGradients](), self.objective.trainable()
-        count, looped, room = sum(len(micro.samples) for micro in micro_batches), False, False
-        for micro in micro_batches:
-            for part in self.parts(micro):
-                if isinstance(part, LoopGradient):
-                    looped |= len(micro.samples) > 1 and not (self._graph.unpadded and not self._looping)
-                    if not room and (self._looping or len(micro_batches) == count):
-                        require_room(parameters, count - len(parts) - 1, "Keeping the loop method's gradients")
-                        room = True
-                parts.append(part)
-        looped |= all(isinstance(part, LoopGradient) for part in parts)
-        return SampleGradients(parts, self.objective.trainable(), "loop" if looped else "graph")
-
-    def parts(self, micro: MicroBatch) -> Iterator[MicroBatchGradients]:
-        """The micro-batch's gradients, made as they are asked for: on the loop, one sample's at a time."""
-        self._remark(micro.samples[0])
-        if not _is_single(micro) and not self._looping and self._graph.due():
-            self.check(micro.samples)
-        self._only_singles |= _is_single(micro)
-        return self._parts(micro, again=False)
-
-    def _parts(self, micro: MicroBatch, *, again: bool, may_redo: bool = True) -> Iterator[MicroBatchGradients]:
-        """`again` says that these samples have had their one real call."""
-        if _is_single(micro) or self._looping:
-            yield from self._by_loop(micro, again)
-            return
-        pieces = self._graph.pieces(micro)
-        if len(pieces) > 1:
-            for piece in pieces:
-                yield from self._parts(piece, again=again)
-            return
-        everyone = list(range(len(micro.samples)))
-        try:
-            with self._calling(again):
-                found, suspects = self._by_graph(micro)
-        except (Outdated, Unsupported) as failure:
-            self._passes.finish()
-            if isinstance(failure, Unsupported):
-                self._recover(failure, micro.samples)
-            yield from self._parts(micro.select(everyone), again=True)
-            return
-        if found:
-            yield found.pop()  # Holding no reference, so that the caller can free it before the next is made.
-            self._passes.finish()
-            return
-        self._passes.finish()
-
-        # Without its bad samples the rest goes by the graph method again, since the loop rounds it differently.
-        bad, rows = list[int](), rows_by_group(micro)
-        for suspect in suspects if may_redo else ():
-            for gradient in self._by_loop(micro.select(rows[suspect]), again=True):
-                if not 0 < float(gradient.squared_norms.sum()) < math.inf:
-                    bad += rows[suspect]
-                    yield gradient
-                del gradient
-        rest = micro.select([row for row in everyone if row not in bad])
-        yield from self._parts(rest, again=True, may_redo=False) if bad and rest.samples else self._by_loop(rest, True)
-
-    def _by_graph(self, micro: MicroBatch) -> tuple[list[MicroBatchGradients], Sequence[int]]:
-        """The gradients if the graph method gave them, and else the samples that may have spoiled the pass."""
-        objective, samples = self.objective, micro.samples
-        batch = collate(objective.collate_fn, samples) if micro.batch is NOT_COLLATED else micro.batch
-        traits = traits_of(samples, batch, stacked=stacks(objective.collate_fn))
-        forward = self._passes.together(objective, self._graph, samples, batch)
-        if forward is None:
-            return [], ()
-        if forward.loss is None:  # One sample may be the reason, and must not silence the others.
-            return [], range(len(set(micro.positions)))
-        gradients, finite = self._graph.gradients(objective, forward, micro, traits) or (None, False)
-        if gradients is None or finite:
-            return [gradients] if gradients else [], ()
-        return [], (~gradients.squared_norms.sum(1).isfinite()).nonzero().flatten().tolist()
-
-    def _by_loop(self, micro: MicroBatch, again: bool) -> Iterator[MicroBatchGradients]:
-        if isinstance(micro, RowByRow):
-            yield self._mean_of_rows(micro, again)
-            return
-        parameters = None
-        for one in [micro] if _is_single(micro) else map(micro.select, rows_by_group(micro)):
-            with self._calling(again), uncompiled():
-                loss = self._loss_of(one)
-                parameters = parameters or self.objective.trainable()
-                found = [sample_gradient(one.positions[0], loss, parameters)]
-                del loss
-            yield found.pop()
-            self._passes.finish()
-
-    def _loss_of(self, one: MicroBatch) -> torch.Tensor | None:
-        if not isinstance(self._fallback, WrongAlone) or len(one.samples) > 1:
-            return self._passes.alone(self.objective, one.samples, one.batch)
-        loss = self._passes.alone(self.objective, [one.samples[0], copied(one.samples[0])], NOT_COLLATED)
-        return None if loss is None else loss / self._fallback.copies
-
-    def _mean_of_rows(self, group: RowByRow, again: bool) -> LoopGradient:
-        if streams(parameters := self.objective.trainable()):  # No mean can be kept, so the rows' graphs are.
-            losses = []
-            for one in group.pieces:
-                with self._calling(again), uncompiled():
-                    losses.append(self._passes.alone(self.objective, one.samples, one.batch))
-                self._passes.finish()
-            terms = [loss / len(group.pieces) for loss in losses if loss is not None]
-            with uncompiled():
-                return sample_gradient(group.positions[0], torch.stack(terms).sum() if terms else None, parameters)
-        mean: dict[str, torch.Tensor] = {}
-        for piece in group.pieces:
-            for row in self._by_loop(piece, again):
-                for name, form in row.forms.items():
-                    share = form.dense()[0] / len(group.pieces)
-                    mean[name] = mean[name].add_(share) if name in mean else share
-        return LoopGradient(group.positions[0], self.objective.trainable(), mean)
-
-    def _calling(self, again: bool) -> AbstractContextManager[None]:
-        return self._again() if again else nullcontext()
+        self.asked, self.max_count, self._by_parameter = method, max_count or 2**62, by_parameter
+        self.programs, self.shapes, self.remarks = Programs(), Shapes(), Remarks(method, grouped=grouped)
+        self.layout: Mapping[Hashable, int] = {}
+        """The reported values that are wanted of each unit, with their numbers of elements."""
+        self.example: Any = None
+        """An uncollated sample, whose shapes the made-up ones take."""
+        self.replayed = self.hindered = False
+        """Whether some unit of this batch was replayed, and whether some unit could not be."""
+        self._handling: dict[str, tuple[str, str]] = {}
+        self._batches = 0
 
     @contextmanager
-    def _again(self) -> Iterator[None]:
-        with dry_run(), untouched(self.objective.model, generators=False):
-            yield
+    def batch(self, caller: Caller) -> Iterator[None]:
+        self._caller, self._loop = caller, Loop(caller, lambda: self.example)
+        self.replayed = self.hindered = False
+        self._batches += 1
+        self.programs.begin(caller)
+        self.remarks.of_model(caller)
+        try:
+            with uncompiled():
+                yield
+        finally:
+            self.programs.begin(None)
+            del self._caller, self._loop
 
-    def _recover(self, failure: Unsupported, samples: Sequence[Any]) -> None:
-        """Adapt the graph method to a failure, or leave it for the loop, or raise."""
-        if self._graph.adapt(failure):
+    def explain(self, model: torch.nn.Module) -> str:
+        """A table of how each parameter is handled, and why."""
+        why = 'method="loop" was asked for.' if self.asked == "loop" else None
+        if (obstacle := self.remarks.obstacle) is not None:
+            why = f"{obstacle.cause}.\nTo restore the graph method: {obstacle.remedy}"
+        elif why is None and self._batches and not self.programs.recorded:
+            why = "no two samples have had the same shapes."
+        return explanation(model, self._handling, self.programs.recorded, why)
+
+    def gradients(self, stream: Iterable[Units | list[Units]]) -> Gradients:
+        """The gradients of these units. A list holds the rows of one unit that must run one by one."""
+        pools: dict[Signature, list[Units]] = {}
+        odd: list[Units | list[Units]] = []
+        scale = self._caller.objective.scale
+        for units in stream:
+            if isinstance(units, list) or not self._has_program(units.signature):
+                odd.append(units)
+                if len(odd) >= self.max_count:
+                    yield from self._by_loop(odd, scale)
+                    odd = []
+                continue
+            pool = pools.setdefault(self.shapes.bucket_of(units.signature) or units.signature, [])
+            if pool and (sum(map(len, pool)) + len(units)) * units.signature.rows > self.max_count:
+                yield from self._pooled(pool, scale)
+                pool.clear()
+            pool.append(units)
+        for pool in pools.values():
+            if self._pays(pool):
+                yield from self._pooled(pool, scale)
+            else:
+                odd += pool
+        yield from self._by_loop(odd, scale)
+
+    def _pads_soundly(self, entry: Entry) -> bool:
+        """Whether a bucket's program may serve the units that are padded to it."""
+        if entry.failed and not entry.program.answers:  # as when the bucket is longer than the model takes
+            return False
+        # Weights that start at zero can hide padding, so the test is repeated at growing gaps.
+        if entry.obstacle or self.shapes.check_padding(self._caller, (entry.outline, self._batches.bit_length() // 2)):
+            return True
+        self.remarks.of_padding()
+        return False
+
+    def _has_program(self, signature: Signature) -> bool:
+        if self.asked != "auto":
+            return self.asked == "graph"
+        return not self._caller.private or self.shapes.is_usual(signature)
+
+    def _pays(self, pool: list[Units]) -> bool:
+        """Without privacy, a unit that shares its signature with no other is quicker on the loop."""
+        alone = len(pool) == len(pool[0]) == 1 and (self.replayed or self.hindered)
+        return self._caller.private or self.asked == "graph" or not alone
+
+    def _pooled(self, pool: list[Units], scale: float) -> Gradients:
+        """Units that share a bucket. If that cannot be used, each runs under its own signature."""
+        signature = self.shapes.bucket_of(pool[0].signature)
+        if signature is not None and self._pads_soundly(self.programs.get(signature, (), scale).entry):
+            yield from self._replayed(Units.joined([self.shapes.padded(units) for units in pool]), (), {}, scale)
             return
-        if not (self._shares and ModelIndex.of(self.objective.model).batch_norms):
-            with dry_run(), untouched(self.objective.model):  # An error of the model's own outranks any fall-back.
-                loss_alone(self.objective, copied(samples[0]))
-        # On the loop the rows of a group still meet, so that is no loss, unless earlier passes are now in doubt.
-        refused = self._asked == "graph" or (self._passes.refuses_mixing and (self._passes.used or not self._grouped))
-        if isinstance(failure, Mixing) and refused:
-            offer = 'Or pass method="loop", which runs each sample alone, and so trains without that interaction.'
-            advice = NOTHING_ALONE if self.learns_nothing_alone(samples) else f"{failure.remedy} {offer}"
-            raise SamplesMixError(f"Per-sample gradients cannot be taken from this batch: {failure.cause}. {advice}")
-        if self._asked == "graph":
-            raise MethodError(
-                f'method="graph" cannot be used: {failure.cause}. {failure.remedy} Or pass method="auto" or "loop".'
+        alike: dict[Signature, list[Units]] = {}
+        for units in pool:
+            alike.setdefault(units.signature, []).append(units)
+        for own, parts in alike.items():
+            if self._has_program(own) and self._pays(parts):
+                yield from self._replayed(Units.joined(parts), (), {}, scale)
+            else:
+                yield from self._by_loop(parts, scale)
+
+    def _replayed(self, units: Units, known: Answers, draws: Draws, scale: float) -> Gradients:
+        """Units that agree on the `known` answers. Where they then differ, they part for other programs."""
+        caller, bound = self._caller, self.programs.get(units.signature, known, scale)
+        entry, program = bound.entry, bound.entry.program
+        if not caller.private:
+            self.remarks.of_loss(caller, entry.outline, self.example, self.max_count)
+        if len(units) > program.most:
+            for piece in torch.arange(len(units)).tensor_split(-(-len(units) // program.most)):
+                yield from self._replayed(units.select(piece.tolist()), known, _of(draws, piece.tolist()), scale)
+            return
+        found = _attempt(Replay(program, bound.outside, caller.device, len(known), draws, caller.state.call), units)
+        if found is None:
+            program.most = len(units) // 2
+            yield from self._replayed(units, known, draws, scale)
+            return
+        if isinstance(found, Obstacle):
+            yield from self._hindered(units, scale, found, first=True)
+            return
+        if isinstance(found, Diverged):
+            for answer in dict.fromkeys(found.answers):
+                rows = [row for row, each in enumerate(found.answers) if each == answer]
+                answers = (*program.answers[: found.guard], answer)
+                yield from self._replayed(units.select(rows), answers, _of(found.draws, rows), scale)
+            return
+        self.programs.served(units.signature, scale, bound)
+        if entry.obstacle is not None:
+            yield from self._hindered(units, scale, entry.obstacle, first=entry.failed)
+            return
+        self.replayed = True
+        self._note_handling(bound, found.forms)
+        held = [MicroBatchGradients(units.positions, caller.parameters, found.forms)]
+        held[0].values = self._values(len(units), found.outputs, bound.constants)
+        del found
+        for rows in (yield from self._finite(held, scale)):
+            yield from self._replayed(units.select(rows), known, _of(draws, rows), scale * _SCALE_STEP)
+
+    def _hindered(self, units: Units, scale: float, obstacle: Obstacle, *, first: bool) -> Gradients:
+        """With `first` the loop runs before anything is said, since an error of the loss's own outranks a warning."""
+        self.hindered = True
+        if not first:
+            self.remarks.of_obstacle(obstacle)
+        yield from self._by_loop([units], scale)
+        self.remarks.of_obstacle(obstacle)
+
+    def _by_loop(self, stream: Sequence[Units | list[Units]], scale: float) -> Gradients:
+        singles = [
+            single
+            for units in stream
+            for single in (
+                [(units[0].positions[0], [row.batches[0] for row in units], 1)]
+                if isinstance(units, list)
+                else [
+                    (at, [batch], units.signature.rows)
+                    for at, batch in zip(units.positions, units.batches, strict=True)
+                ]
             )
-        self._fallback = failure
-        warnings.warn(
-            f"Using the slower loop method, one {'group' if self._grouped else 'sample'} at a time, because "
-            f"{failure.cause}. To restore the graph method: {failure.remedy}",
-            stacklevel=2,
+        ]
+        yield from self._singles(singles, scale) if singles else ()
+
+    def _singles(self, singles: list[tuple[int, list[Any], int]], scale: float) -> Gradients:
+        parameters = self._caller.parameters
+        count = 1 if streams(parameters) else max(_LOOP_ELEMENTS // sum(p.numel() for p in parameters.values()), 1)
+        for start in range(0, len(singles), count):
+            some = singles[start : start + count]
+            for rows in (yield from self._finite([self._stacked(some, scale)], scale)):
+                yield from self._singles([some[row] for row in rows], scale * _SCALE_STEP)
+
+    def _stacked(self, singles: list[tuple[int, list[Any], int]], scale: float) -> MicroBatchGradients:
+        parameters, positions = self._caller.parameters, [position for position, _, _ in singles]
+        part: MicroBatchGradients
+        if streams(parameters):
+            part, one = self._loop.streamed(*singles[0], scale)
+            reported: Sequence[Any] = [one]
+        else:
+            each, reported = zip(
+                *(self._loop.gradient(batches, rows, scale) for _, batches, rows in singles), strict=True
+            )
+            if len(each) == 1:
+                part = LoopGradient(positions[0], parameters, each[0])
+            else:
+                used = {name: gradient for gradients in each for name, gradient in gradients.items()}
+                rows = {
+                    name: [own[name] if name in own else torch.zeros_like(used[name]) for own in each] for name in used
+                }
+                part = MicroBatchGradients(
+                    positions, parameters, {name: Dense(torch.stack(rows[name])) for name in used}
+                )
+        if self.layout:
+            part.values = torch.cat([self._values(1, {}, own) for own in reported])  # type: ignore[misc]
+        return part
+
+    def _finite(self, held: list[MicroBatchGradients], scale: float) -> Any:
+        """Yield the part in `held`, measured. Returns the rows to run again at a lower scale, as a list of one list."""
+        part = held.pop()
+        part.scale = scale
+        again = self._caller.objective.scale != 1 and scale * _SCALE_STEP >= _LEAST_SCALE
+        if isinstance(part, LoopGradient):  # It adds nothing under a weight of zero, and so needs no wait.
+            sound = not again or bool(part.squared_norms.sum() < math.inf)
+        else:
+            sound = part.measure(self._by_parameter) or not self._caller.private
+        if sound:
+            held.append(part)
+            del part
+            yield held.pop()  # With no reference kept, so that its activations go as soon as the caller is done.
+            return []
+        bad, finite = [], part.squared_norms.sum(1).isfinite().tolist()
+        for good, run in itertools.groupby(range(len(finite)), finite.__getitem__):
+            rows = list(run)
+            piece = part.select(slice(rows[0], rows[-1] + 1))
+            if good:
+                piece.measure(self._by_parameter)
+                yield piece
+            elif again:
+                bad += rows
+            else:
+                piece.forms, piece.squared_norms = {}, torch.full_like(piece.squared_norms, math.inf)
+                yield piece
+        return [bad] if bad else []
+
+    def _values(
+        self, count: int, stacks: Mapping[Hashable, Tensor], constants: Mapping[Hashable, Any]
+    ) -> Tensor | None:
+        """`[count, D]`, in the order of `layout`."""
+        columns, device = [], self._caller.device
+        for key, size in self.layout.items():
+            value = stacks.get(key, constants.get(key))
+            if isinstance(value, Tensor) and value.numel() == size * (count if key in stacks else 1):
+                columns.append(value.to(device, torch.float32, non_blocking=True).reshape(-1, size).expand(count, size))
+            else:
+                number = float(value) if isinstance(value, numbers.Real) else math.nan
+                columns.append(torch.full((count, size), number, dtype=torch.float32, device=device))
+        return None if not columns else columns[0] if len(columns) == 1 else torch.cat(columns, 1)
+
+    def _note_handling(self, bound: Bound, forms: Mapping[str, Any]) -> None:
+        if not bound.entry.explained:
+            bound.entry.explained = True
+            for name, terms in bound.entry.program.terms.items():
+                rule = bound.rules.get(self._caller.parameters[name])
+                self._handling[name] = forms[name].label, rule or ", ".join(dict.fromkeys(term.why for term in terms))
+
+
+def _attempt(replay: Replay, units: Units) -> Replayed | Diverged | Obstacle | None:
+    """None if there is no room for so many units. If one is at fault, the loop will raise with the user's own line."""
+    try:
+        return replay.run(len(units), units.tensors)
+    except torch.OutOfMemoryError:
+        if len(units) == 1:
+            raise
+        return None
+    except (RuntimeError, IndexError, ValueError, TypeError) as error:
+        return Obstacle(
+            f"a recorded operator could not be replayed ({type(error).__name__}: {error!s:.200})", OUR_LIMIT
         )
 
-    def learns_nothing_alone(self, samples: Sequence[Any]) -> bool:
-        """Whether the loop would get a gradient of zero from samples that have one as a batch."""
-        few = pick(samples, self.objective.collate_fn, min(_FEW, self._max_count or _FEW))
-        return bool(few) and not self._grouped and learns_only_from_batches(self.objective, few)
 
-    def start_lazy_layers(self, sample: Any) -> None:
-        """Give lazy layers their first weights, which in a check would be constant draws."""
-        index = ModelIndex.of(self.objective.model)
-        if index.lazy and self._is_new("lazy"):
-            count = 1 + (self._shares and bool(index.batch_norms))
-            with dry_run(), untouched(self.objective.model), torch.enable_grad():
-                self.objective.evaluate(collate(self.objective.collate_fn, [copied(sample)] * count), count)
-
-    def _remark(self, sample: Any) -> None:
-        """What is done once for a model, and what the user should know about it."""
-        self.start_lazy_layers(sample)
-        index = ModelIndex.of(self.objective.model)
-        shares = self._shares and bool(index.batch_norms)
-        if index.compiled and self._is_new("compiled"):
-            warnings.warn(
-                "The model is under torch.compile, which hides its operations, so it runs uncompiled while "
-                "per-sample gradients are taken.",
-                stacklevel=2,
-            )
-        if shares and self._is_new("shares"):
-            warnings.warn(
-                f"BatchNorm in training mode ('{index.batch_norms[0]}') couples the samples, so each gradient is "
-                "that sample's share of the batch's gradient, not the gradient that it would have alone.",
-                stacklevel=2,
-            )
-        if not shares and self._is_new("class weights"):
-            with sandbox(self.objective, USUAL_LEVEL, None), plain_operations(index):
-                warn_of_class_weights(loss_alone(self.objective, copied(sample)))
-
-    def _is_new(self, remark: str) -> bool:
-        new = remark not in self._said
-        self._said.add(remark)
-        return new
+def _of(draws: Draws, rows: list[int]) -> Draws:
+    return {key: [None if stack is None else stack[rows] for stack in stacks] for key, stacks in draws.items()}

@@ -1,1 +1,1 @@
-"""A model's modules and state: what they are, and how to see and undo writes to them."""
+"""The modules of a model, and where its weights and generators live."""

@@ -1,5 +1,6 @@
 """The states of the global random generators."""
 
+import pickle
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -52,3 +53,32 @@ class GeneratorStates:
 
 def _outside_torch() -> tuple[Any, Any]:
     return random.getstate(), np.random.get_state(legacy=False)
+
+
+def read_generator(generator: Any) -> bytes:
+    """The state of a generator of torch, NumPy or `random`, in a form that can be compared."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return pickle.dumps(generator.bit_generator.state)
+    return pickle.dumps(generator.getstate() if isinstance(generator, random.Random) else generator.get_state(False))
+
+
+def write_generator(generator: Any, state: bytes) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = pickle.loads(state)
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(pickle.loads(state))
+
+
+def reseed_generator(generator: Any) -> None:
+    """Seed it from torch's global generator, which is secret in private training."""
+    words = torch.randint(2**32, (8,), device="cpu").tolist()
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(words[0] << 31 | words[1] >> 1)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(words).state
+    else:
+        generator.seed(repr(words) if isinstance(generator, random.Random) else words)

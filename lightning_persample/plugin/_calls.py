@@ -3,7 +3,6 @@
 import numbers
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +12,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor
 
 from lightning_persample._torch import version_of
-from lightning_persample.data._logical_batch import LogicalBatch
-from lightning_persample.data._micro_batches import NOT_COLLATED
-from lightning_persample.gradients._objective import Objective, is_dry_run
+from lightning_persample.gradients._objective import Objective, checked_loss
 from lightning_persample.plugin import _lightning, _patches
 from lightning_persample.plugin._logs import LogBuffer, Shared
 from lightning_persample.plugin._metric_states import ListStates, even_out, list_states
@@ -34,29 +31,38 @@ class StepCalls:
         self.logs = LogBuffer(self._module)
         self._outputs: list[tuple[Tensor, dict[str, Any], int]] = []
         self._blank: dict[str, Any] = {}
-        self._transferred: tuple[Any, Any] | None = None
         self._arrival: tuple[Any, list[Any]] | None = None
         self._own_transfer = False
 
-    def objective(self, collate_fn: Callable[[list[Any]], Any], step: Callable[[Any], Any] | None = None) -> Objective:
-        """The module's ``training_step``, or ``step(batch)`` in its place, behind the transfer hooks."""
-        return Objective(self._module, collate_fn, partial(self.loss, step=step))
+    def objective(self, collate_fn: Callable[[list[Any]], Any], loss: Callable[[Any], Any], *roots: Any) -> Objective:
+        """For a ``loss`` that calls :meth:`call`. Its state includes the data module's, which has transfer hooks."""
+        return Objective(self._module, collate_fn, loss, (*roots, vars(self._trainer)["datamodule"]))
 
-    def loss(self, batch: Any, count: int, step: Callable[[Any], Any] | None = None) -> Tensor | None:
-        """The loss of a collated batch of ``count`` samples. A dry run leaves no logs or outputs."""
-        with self.logs.recording(0 if is_dry_run() else count):
-            output = (step or self._training_step)(self._on_device(batch))
-        loss, extras = _parse(output)
+    def call(
+        self, batch: Any, step: Callable[[Any], Any] | None = None, *, arrived: bool = False
+    ) -> tuple[Tensor | None, dict[str, Any]]:
+        """The loss and the other outputs of ``training_step``, or of ``step(batch)`` in its place.
+
+        Unless the batch has ``arrived``, it first goes through the transfer hooks.
+        """
+        return _parse((step or self._training_step)(batch if arrived else self._on_device(batch)))
+
+    def silent_loss(self, batch: Any, *, arrived: bool = False) -> Tensor | None:
+        with self.logs.recording(0):
+            return self.call(batch, arrived=arrived)[0]
+
+    def real_loss(self, batch: Any, rows: int | None, *, arrived: bool) -> Tensor | None:
+        """The one call on these samples whose logs and outputs are kept. An unknown number of rows counts as one."""
+        count = rows or 1
+        with self.logs.recording(count):
+            loss, extras = self.call(batch, arrived=arrived)
         if extras and not self._blank:
             self._blank = emptied(extras, count)
-        if loss is not None and not is_dry_run():
+        if (loss := loss if rows is None else checked_loss(loss, rows)) is not None:
             self._outputs.append((loss.detach(), recursive_detach(extras) if extras else extras, count))
         return loss
 
     def _on_device(self, batch: Any) -> Any:
-        if self._transferred is not None and batch is self._transferred[0]:
-            (_, batch), self._transferred = self._transferred, None
-            return batch
         self._own_transfer = True
         try:
             return _lightning.to_device(self._trainer, batch)
@@ -68,33 +74,19 @@ class StepCalls:
         with self._trainer.precision_plugin.train_step_context():
             return self._module.training_step(batch, *index)
 
-    def verify_arrival(self, logical: LogicalBatch, batch: Any) -> bool:
-        """Refuse if a hook changed ``batch``, which is the first micro-batch as Lightning has transferred it.
+    def verify_arrival(self, batch: Any, seen: str) -> bool:
+        """Refuse if a hook changed ``batch`` after Lightning transferred it. Returns whether that could be told.
 
-        Returns whether that could be seen. If not, that micro-batch is collated again.
+        ``seen`` says what the hooks get, for the message.
         """
         noted, self._arrival = self._arrival, None
         arrival = noted[1] if noted is not None and noted[0] is batch else None
-        if not logical.micros:
-            return False
         if arrival is not None and arrival != _fingerprint(batch):
             raise self._error(
-                "on_train_batch_start changed the batch in place, but that hook sees only the first micro-batch. "
-                "Make the change in on_after_batch_transfer or training_step, which see them all."
+                f"on_train_batch_start changed the batch in place, but that hook sees only {seen}. "
+                "Make the change in on_after_batch_transfer or training_step, which apply to every sample."
             )
-        if arrival is None or _OPAQUE in arrival:
-            logical.micros[0].batch = NOT_COLLATED
-            return False
-        return True
-
-    def adopt(self, logical: LogicalBatch, batch: Any) -> None:
-        """Use Lightning's ``batch`` for the first micro-batch, and do not transfer that again."""
-        if self.verify_arrival(logical, batch):
-            self._transferred = logical.micros[0].batch, batch
-
-    def adopt_whole(self, batch: Any) -> None:
-        """Take over a batch that is not split."""
-        self._transferred = batch, batch
+        return arrival is not None and _OPAQUE not in arrival
 
     def watching_arrivals(self, guard: Callable[[], Any] = nullcontext) -> AbstractContextManager[None]:
         """Note how each training batch looks before the batch hooks get it. Lightning transfers it in ``guard()``."""
@@ -121,33 +113,35 @@ class StepCalls:
             return (self.logs.shared(), list_states(self._module)) if self.ranks.world_size > 1 else ({}, {})
 
         self._outputs = []
-        try:
-            shared, states = zip(*together(alone), strict=True)
-            even_out(self._module, states)
-            self.logs.merge(shared, self.ranks)
-            self.logs.flush()
-        finally:
-            self._transferred = None
+        shared, states = zip(*together(alone), strict=True)
+        even_out(self._module, states)
+        self.logs.merge(shared, self.ranks)
+        self.logs.flush()
 
     def isolated(self) -> AbstractContextManager[None]:
         """Keep calls from waiting for other ranks, which make a different number of them."""
         return _patches.without_collectives(self._trainer, self._error)
 
     def output(self, write: Callable[[], None]) -> dict[str, Any]:
-        """What Lightning gets for the batch: the samples' mean loss, whose backward pass calls ``write``.
-
-        Gradients that were set any earlier would fall to the ``zero_grad`` that follows ``training_step``.
-        """
+        """What Lightning gets for the batch: the samples' mean loss and other outputs, as :func:`closing` has them."""
         outputs, self._outputs = self._outputs, []
         if outputs:
             losses, extras, counts = zip(*outputs, strict=True)
             loss, rest = join([loss.mean() for loss in losses], counts), join(extras, counts)
         else:
             loss, rest = torch.zeros((), device=self._module.device), self._blank
-        loss = loss.detach().requires_grad_()
-        waiting = [write]  # A hook may keep the loss, which must not keep the gradients.
-        loss.register_hook(lambda _: waiting.pop()() if waiting else None)
-        return {**(rest if isinstance(rest, dict) else {}), "loss": loss}
+        return closing(loss, rest if isinstance(rest, dict) else {}, write)
+
+
+def closing(loss: Tensor, extras: dict[str, Any], write: Callable[[], None]) -> dict[str, Any]:
+    """A step's output, with a loss whose backward pass calls ``write``.
+
+    Gradients that were set any earlier would fall to the ``zero_grad`` that follows ``training_step``.
+    """
+    loss = loss.detach().requires_grad_()
+    waiting = [write]  # A hook may keep the loss, which must not keep the gradients.
+    loss.register_hook(lambda _: waiting.pop()() if waiting else None)
+    return {**extras, "loss": loss}
 
 
 def _parse(output: Any) -> tuple[Tensor | None, dict[str, Any]]:

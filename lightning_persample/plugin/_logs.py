@@ -17,7 +17,7 @@ from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.model._index import ModelIndex
 from lightning_persample.plugin import _lightning, _patches
 
-_OPTIONS = list(inspect.signature(LightningModule.log).parameters)[3:]
+OPTIONS = list(inspect.signature(LightningModule.log).parameters)[3:]
 _LOCAL_OPTIONS = ("sync_dist_group", "batch_size")
 
 
@@ -56,21 +56,18 @@ class LogBuffer:
     def __init__(self, module: LightningModule) -> None:
         self._module = module
         self._entries: dict[str, _Entry] = {}
-        self.names: set[str] = set()
-        """Every name that was logged so far, in silenced calls too."""
 
     def recording(self, count: int) -> AbstractContextManager[None]:
         """Keep what the module logs as the values of ``count`` samples. With 0, drop it."""
         return _patches.take_over_log(self._module, partial(self._record, count))
 
     def _record(self, count: int, log: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        self.names.add(name)
         if not count:
             return
         if not (isinstance(value, (numbers.Number, Metric)) or (isinstance(value, Tensor) and value.numel() == 1)):
             log(name, value, *args, **kwargs)  # Lightning has the message for a value that cannot be logged.
             return
-        entry = self._entries.setdefault(name, _Entry(dict(zip(_OPTIONS, args, strict=False)) | kwargs))
+        entry = self._entries.setdefault(name, _Entry(dict(zip(OPTIONS, args, strict=False)) | kwargs))
         if isinstance(value, Metric):
             entry.metric, value = value, _lightning.step_value(value)
             if not (isinstance(value, Tensor) and value.numel() == 1):

@@ -209,7 +209,7 @@ class DifferentialPrivacy(Accounted, Returning):
             rank_zero_warn(_SEED_IN_CONFIG)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
-        self._require_fit(trainer).disclose_logs()  # The module's hooks at a batch's end run after the callbacks'.
+        self._require_fit(trainer)
         self._check_loaders(trainer)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
@@ -218,7 +218,6 @@ class DifferentialPrivacy(Accounted, Returning):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         if progress := self._progress(trainer):
-            self._require_fit(trainer).disclose_logs()
             progress.after_batch()
             if self._around is not None and self._around.schedules is not None:
                 self._around.schedules.after_batch()
@@ -234,7 +233,6 @@ class DifferentialPrivacy(Accounted, Returning):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if progress := self._progress(trainer):
-            self._require_fit(trainer).disclose_logs()
             progress.end()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -340,7 +338,6 @@ def _checkpoint_with_ledger(trainer: Trainer, dump: Callable[..., Any], *args: A
             Disclosure(callback._state, module, speaks=trainer.is_global_zero).note_raw(state=added)
             drop_data(checkpoint, getattr(callback._state.budget.plan, "dataset_size", 0), warn=trainer.is_global_zero)
             if (fit := callback._fit_of(trainer)) is not None:
-                fit.disclose_logs()
                 fit.step.disclosure.remember_weights()
             checkpoint.setdefault("callbacks", {})[callback.state_key] = callback.state_dict()
     return checkpoint

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,21 +13,17 @@ from torch import Tensor, nn
 
 from lightning_persample._twins import twin_for
 from lightning_persample.data._dataset_indices import read_indices
-from lightning_persample.data._logical_batch import LogicalBatch, placeholder
-from lightning_persample.data._micro_batches import MicroBatch
-from lightning_persample.data._samples import blank, copied
+from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.distributed._sum import average_gradients
-from lightning_persample.gradients._objective import Objective, dry_run
-from lightning_persample.gradients.trace._findings import calling_place
-from lightning_persample.gradients.trace._tracer import definition
-from lightning_persample.model._generators import GeneratorStates
-from lightning_persample.model._held import HeldState
-from lightning_persample.model._index import indexed
+from lightning_persample.gradients._objective import Objective
+from lightning_persample.gradients.loop._state import State
+from lightning_persample.model._index import ModelIndex, indexed
 from lightning_persample.plugin import _lightning, _patches, _refusals
-from lightning_persample.plugin._calls import StepCalls
+from lightning_persample.plugin._calls import StepCalls, closing
 from lightning_persample.plugin._closure import step_without_loss
 from lightning_persample.plugin._feed import Feed
 from lightning_persample.plugin._poisson import LoaderView, UntilUsed
+from lightning_persample.plugin._private_logs import PrivateLogs
 from lightning_persample.plugin._progress import Progress
 from lightning_persample.privacy._draw import (
     FLOAT16_LOSS_SCALE,
@@ -37,13 +34,13 @@ from lightning_persample.privacy._draw import (
     training_only,
 )
 from lightning_persample.privacy._errors import PrivacyError, refuse
+from lightning_persample.privacy._optimizers import held_by, warn_of_unheld
 from lightning_persample.privacy._poisson_loader import Batching, DrawPosition
 from lightning_persample.privacy._random import Randomness, UserGenerators
 from lightning_persample.privacy._raw_gradients import GradientGuard
 from lightning_persample.privacy._state import PrivacyState
 from lightning_persample.privacy._step import Step
 from lightning_persample.privacy.accounting._budget import Plan
-from lightning_persample.privacy.isolation._stateless import call_statelessly
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -70,13 +67,12 @@ class PrivateFit:
         self.progress: Progress | None = None
         self._generators = UserGenerators(self._ranks.device)
         self._guard = GradientGuard()
-        self._monitors: list[tuple[str, str]] = []
-        self._logged: set[str] = set()
+        self._logs = PrivateLogs(self._module, self._calls, self.step)
+        self._unheld: list[str] = []
         self._feed: Feed
         self._taken: DrawPosition | None = None
         self._last_step: int | None = None
         self._epoch = -1
-        self._latest_batch: list[Any] = []  # The last one that the transfer hooks were tried on, if any.
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -89,7 +85,6 @@ class PrivateFit:
             stack.callback(self._end)
             stack.enter_context(_patches.intercept_loaders(trainer, "train", self._load))
             stack.enter_context(_patches.intercept_loaders(trainer, "fit", self._generators.call))
-            stack.enter_context(_patches.watch_training_logs(trainer, self._see_log))
             stack.enter_context(self._calls.watching_arrivals(self._state_held))
             stack.enter_context(_patches.take_over_step(trainer, "training_step", self._training_step))
             stack.enter_context(_patches.take_over_optimizer_step(trainer, self._optimizer_step))
@@ -102,7 +97,6 @@ class PrivateFit:
             yield
 
     def begin_training(self) -> None:
-        self._monitors = _refusals.monitors(self.trainer)
         if _refusals.shards(self.trainer):  # That strategy leaves whatever is not sharded as each rank made it.
             self.step.settle()
             self._ranks.start_equal(self._module)
@@ -146,44 +140,19 @@ class PrivateFit:
     def _positions(self) -> range:
         return range(_lightning.batches_begun(self.trainer), int(self.trainer.num_training_batches))
 
-    def _shown(self, logical: LogicalBatch, _: Any) -> Any:
-        """What Lightning and its batch hooks get. It is a copy, so nothing that they do to it reaches the step."""
-        loader = self.step.loader
-        if logical.micros and self._automatic:
-            self._try_transfer_hooks(logical.micros[0])
-            return copied(logical.micros[0].batch, keep_pinned=True)
-        return placeholder(loader.collate_fn, loader.example)
+    def _shown(self, *_: Any) -> Any:
+        """What Lightning and its batch hooks get."""
+        return self.step.loader.placeholder()
 
-    def _try_transfer_hooks(self, micro: MicroBatch) -> None:
-        """Lightning runs them on this batch before the step, where what they keep of it would pass unnoticed."""
+    def _state_held(self) -> AbstractContextManager[Any]:
+        """Lightning runs the transfer hooks on the made-up batch, and nothing of that may stay."""
         datamodule = vars(self.trainer)["datamodule"]
-        bases = (self._module, LightningModule), (datamodule, LightningDataModule)
-        owners = {own: twin_for(self._module, base) for own, base in bases}
-        hooks = [
-            getattr(own, name)
-            for name in _TRANSFER_HOOKS
-            for own, base in owners.items()
-            if is_overridden(name, own, base)
-        ]
-        if hooks:
-            with dry_run(), GeneratorStates([self._ranks.device]).put_back(), self._state_held():
-                transfer = partial(_lightning.to_device, self.trainer)
-                name = f"the hook at {definition(hooks[0])}"
-                stand_ins = [blank(micro.batch, varied=True), *(self._latest_batch or [blank(micro.batch)])]
-                call_statelessly(transfer, copied(micro.batch), stand_ins, name, [self._ranks.device])
-                self._latest_batch = [copied(micro.batch)]
-
-    @contextmanager
-    def _state_held(self) -> Iterator[None]:
-        """Undo what a transfer hook writes to the model outside the step's guard. The first check refuses it."""
-        hooked = is_overridden("on_after_batch_transfer", self._module, twin_for(self._module, LightningModule))
+        owners = (self._module, LightningModule), (datamodule, LightningDataModule)
+        bases = [(own, twin_for(self._module, base)) for own, base in owners]
+        if not any(is_overridden(name, own, base) for name in _TRANSFER_HOOKS for own, base in bases):
+            return nullcontext()
         self.step.placement.settle()  # FSDP frees gathered weights, which must not be held then.
-        held = HeldState(self._module) if hooked else None
-        try:
-            yield
-        finally:
-            if held is not None:
-                held.undo()
+        return State([self._module, datamodule], [self.step.loader.loader.dataset]).call()
 
     # The step
 
@@ -201,46 +170,62 @@ class PrivateFit:
             origin = f"{type(self._module).__name__} uses manual optimization, so what its training_step gets"
             return original(Draw(partial(self._backward, logical), origin), *args)
         self.step.settle()
-        loss_scale = FLOAT16_LOSS_SCALE if self.trainer.precision == "16-mixed" else 1.0
-        objective = self._calls.objective(loader.collate_fn)
-        gradients = self._add(logical, objective, loss_scale, partial(self._verify_batch, logical, batch))
-        # A backward() of the user's own, in the step or an earlier hook, may have left raw gradients.
+        scale = FLOAT16_LOSS_SCALE if self.trainer.precision == "16-mixed" else 1.0
+        objective = replace(self._calls.objective(loader.collate_fn, self._logs.loss), scale=scale)
+        with self._only_what_optimizers_hold():
+            gradients = self._add(logical, objective, partial(self._verify_batch, logical, batch))
+        # A backward() of the user's own, in an earlier hook, may have left raw gradients.
         self._guard.clear(self.step.parameters.every)
-        return self._calls.output(partial(self._guard.write, gradients))
+        return closing(*self._logs.output(), partial(self._guard.write, gradients))
+
+    def _only_what_optimizers_hold(self) -> AbstractContextManager[None]:
+        """The gradient of any other parameter would use up part of the bound, and train nothing."""
+        held, trainable = held_by(self.trainer.optimizers), ModelIndex.of(self._module).trainable
+        unheld = [name for name, parameter in trainable.items() if parameter not in held]
+        if not 0 < len(unheld) < len(trainable):
+            return nullcontext()
+        if unheld != self._unheld:
+            self._unheld = unheld
+            warn_of_unheld(trainable, held, "They get no gradient.")
+        return training_only(self._module, held.intersection(trainable.values()))
 
     def _backward(self, logical: LogicalBatch, loss_fn: LossFunction, parameters: Parameters) -> None:
         self.step.settle()
-        given = self._calls.objective(self.step.loader.collate_fn, loss_fn)
-        with training_only(self._module, parameters), autocast_in_the_loss(given, self._ranks.device) as arguments:
-            for parameter, gradient in self._add(logical, *arguments, verify=lambda: None).items():
-                parameter.grad = gradient
+        given = self._calls.objective(self.step.loader.collate_fn, partial(self._logs.loss, step=loss_fn), loss_fn)
+        with (
+            training_only(self._module, parameters),
+            autocast_in_the_loss(given, self._ranks.device) as objective,
+            self.step.spent_if_it_fails(),
+        ):
+            gradients = self._add(logical, objective, verify=list)
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
 
     def _add(
-        self, logical: LogicalBatch, objective: Objective, loss_scale: float, verify: Callable[[], None]
+        self, logical: LogicalBatch, objective: Objective, verify: Callable[[], object]
     ) -> dict[nn.Parameter, Tensor]:
         """Add a batch to its step. Returns the step's gradients if that was its last batch."""
-        step = self.step
 
-        def work() -> None:
+        def before() -> None:
             verify()
             if logical.tag.first:
                 self._plan()
-            step.add(logical, objective, loss_scale)
 
         try:
-            if not step.checked:
-                self._check(objective, loss_scale)
+            if not self.step.checked:
+                self._check(objective)
             if self._epoch != self.trainer.current_epoch:
                 self._epoch = self.trainer.current_epoch
-                step.begin_epoch()
-            with indexed(self._module), _patches.watch_reads_of_logs(self.trainer, self._refuse_raw_log):
-                self._calls.run(work, step.together)
+                self.step.begin_epoch()
+            with indexed(self._module), self._calls.isolated():
+                self.step.add(logical, objective, before)
         except PrivacyError:
             self._on_change()
             raise
         if not logical.tag.last:
             return {}
-        gradients = step.release()
+        gradients = self.step.release()
+        self._logs.flush()
         self._on_change()
         self.progress.stepped()  # type: ignore[union-attr]
         if self._state.budget.steps_allowed == 0 and self._steps_left(0) is None:
@@ -259,7 +244,7 @@ class PrivateFit:
             refuse([f"A hook {_refusals.CHANGING_ACCUMULATION}"])
         if at.step != self.step.steps:
             refuse([_refusals.SKIPPED])
-        self._calls.verify_arrival(logical, batch)
+        self._calls.verify_arrival(batch, "a made-up batch")
 
     def _optimizer_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return step_without_loss(original, *args, **kwargs) if self._automatic else original(*args, **kwargs)
@@ -271,32 +256,18 @@ class PrivateFit:
     def _optimizers(self) -> list[Any]:
         return [*self.trainer.optimizers, *(config.scheduler for config in self.trainer.lr_scheduler_configs)]
 
-    def _see_log(self, hook: str, name: str) -> None:
-        if hook not in ("on_train_start", "on_train_epoch_start"):  # These two have no batch to log from.
-            self._logged.add(name)
-            refuse(_refusals.monitor_problems(self._monitors, hook, [name]) if self._monitors else [])
-
-    def _refuse_raw_log(self, key: str) -> None:
-        if {key, key.removesuffix("_step"), key.removesuffix("_epoch")} & (self._logged | self._calls.logs.names):
-            refuse([f"The step reads '{key}' back from the Trainer at {calling_place()}. {_refusals.RAW_LOG}"])
-
-    def disclose_logs(self) -> None:
-        """Warn of the keys that training hooks have logged since the last call, and list them in the report."""
-        self.step.disclosure.note_raw(logs=self._logged | self._calls.logs.names)
-
     # Checking and planning
 
-    def _check(self, objective: Objective, loss_scale: float) -> None:
+    def _check(self, objective: Objective) -> None:
         def more_problems() -> list[str]:
-            problems = _refusals.monitor_problems(self._monitors, "training_step", sorted(self._calls.logs.names))
             try:
                 self._plan()
             except PrivacyError as error:
-                problems.append(str(error))
-            return problems
+                return [str(error)]
+            return []
 
         with self._calls.isolated():
-            self.step.check(objective, loss_scale, _refusals.optimization_problems(self.trainer), more_problems)
+            self.step.check(objective, _refusals.optimization_problems(self.trainer), more_problems)
         if self.progress is None:
             position = _lightning.batches_begun(self.trainer) - 1
             left = self._steps_left(position) or self._state.budget.steps_allowed

@@ -1,6 +1,5 @@
 """The Lightning set-ups in which the guarantee cannot be kept. Each problem names its cause and the way out."""
 
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,12 +16,11 @@ from lightning.pytorch.strategies import (
 from lightning_persample._twins import twins
 from lightning_persample.model._sharding import USE_FSDP2
 from lightning_persample.plugin._feed import takes_iterator
+from lightning_persample.privacy._batch_norm import batch_norm_problems
+from lightning_persample.privacy._layers import layer_problems
 from lightning_persample.privacy._safeguards import ModelParameters
-from lightning_persample.privacy.isolation._state_guard import state_problems
 
-# Counters that people log in order to keep the latest checkpoints.
-_PUBLIC_NAMES = ("step", "epoch", "global_step", "current_epoch")
-
+NOT_PRIVATE = "not_private/"
 REEVALUATION = (
     "evaluates the loss more than once a step, as LBFGS and SAM do, and each evaluation would need its own noise and "
     "accounting. Use an optimizer that takes one gradient a step, such as SGD or Adam."
@@ -30,10 +28,6 @@ REEVALUATION = (
 CHANGING_ACCUMULATION = (
     "changes accumulate_grad_batches during the fit, and with it the sample rate that the noise is set for. "
     "Keep it constant, or reload the loader with another batch_size."
-)
-RAW_LOG = (
-    "It was logged from training batches without noise, so through it one item could move the gradients of all later "
-    "ones. Compute the loss from the batch, the weights and public values, such as a validation metric, alone."
 )
 SKIPPED = (
     "A training batch was skipped without running training_step, so this draw is not the one for this step. "
@@ -90,7 +84,8 @@ def loop_problems(trainer: Trainer) -> list[str]:
 def all_set_up_problems(trainer: Trainer) -> list[str]:
     """What is wrong with the optimizer and the model as they are now, for a fit that ends before its first check."""
     module = trainer.lightning_module
-    return optimization_problems(trainer) + ModelParameters.of(module).problems + state_problems(module)
+    norms = batch_norm_problems(module.named_modules()) if module.automatic_optimization else []
+    return optimization_problems(trainer) + ModelParameters.of(module).problems + norms + layer_problems(module)
 
 
 def optimization_problems(trainer: Trainer) -> list[str]:
@@ -116,25 +111,19 @@ def optimization_problems(trainer: Trainer) -> list[str]:
                 f"{name} holds a tensor that is not a parameter of the LightningModule, and would get no gradient. "
                 "Register it, or its module, as an attribute."
             )
-    return problems
+    return problems + _monitor_problems(trainer)
 
 
-def monitors(trainer: Trainer) -> list[tuple[str, str]]:
-    """Each monitored name, and the class that acts on it."""
+def _monitor_problems(trainer: Trainer) -> list[str]:
+    """Decisions that would follow from values without noise."""
     found: list[tuple[Any, object]]
     found = [(getattr(callback, "monitor", None), callback) for callback in _callbacks(trainer)]
     found += [(config.monitor, config.scheduler) for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
-    return [(name, type(owner).__name__) for name, owner in found if isinstance(name, str)]
-
-
-def monitor_problems(monitored: Sequence[tuple[str, str]], hook: str, logged: Iterable[str]) -> list[str]:
-    """Decisions that would follow from values which a training hook computed without noise."""
     return [
-        f"{owner} monitors {monitor!r}, which {hook} logs from the training data without noise, so the model would "
-        "depend on it. Monitor a value that is logged during validation, on data that is not private."
-        for name in logged
-        for monitor, owner in monitored
-        if monitor in (name, f"{name}_step", f"{name}_epoch") and name not in _PUBLIC_NAMES
+        f"{type(owner).__name__} monitors {name!r}, which comes from the training data without noise, so the model "
+        "would depend on it. Monitor the same key without that prefix, which epsilon covers."
+        for name, owner in found
+        if isinstance(name, str) and name.startswith(NOT_PRIVATE)
     ]
 
 

@@ -32,7 +32,7 @@ class _NoSuchAttributeError(PrivacyError, AttributeError):
 
 
 class Draw:
-    """One step's Poisson sample. It shows neither its samples nor its size: only a loss function sees them.
+    """One step's Poisson sample. It shows neither its samples nor its size.
 
     It comes from iterating over `PrivateTraining`, or as the batch of a `training_step` that optimizes by hand under
     `DifferentialPrivacy`. Each serves once, in the order in which they came.
@@ -47,7 +47,7 @@ class Draw:
 
         Args:
             loss_fn: From a collated batch to a scalar, to one loss a sample, or to None for zero. It is called on
-                parts of the draw and for checks, and never on an empty draw. Epsilon does not cover what it stores.
+                made-up samples, and on real ones only if it cannot be recorded. Its side effects happen once a step.
             parameters: Those to train in this step. By default, all that require a gradient. The others keep their
                 `.grad`. A new gradient replaces the old one, and is not added to it.
         """
@@ -107,28 +107,16 @@ def training_only(model: nn.Module, parameters: Parameters) -> Iterator[None]:
 
 
 @contextmanager
-def autocast_in_the_loss(objective: Objective, device: torch.device) -> Iterator[tuple[Objective, float]]:
-    """Confine the caller's autocast to the loss, as a backward pass must run without. Also gives the loss scale."""
+def autocast_in_the_loss(objective: Objective, device: torch.device) -> Iterator[Objective]:
+    """Confine the caller's autocast to the loss, as a backward pass must run without."""
     if not torch.is_autocast_enabled(device.type):
-        yield objective, 1.0
+        yield objective
         return
     dtype = torch.get_autocast_dtype(device.type)
 
-    def loss(batch: Any, count: int) -> Tensor | None:
+    def loss(batch: Any) -> Tensor | None:
         with torch.autocast(device.type, dtype, cache_enabled=False):
-            return objective.loss(batch, count)
+            return objective.loss(batch)
 
     with torch.autocast(device.type, enabled=False):
-        yield replace(objective, loss=loss), FLOAT16_LOSS_SCALE if dtype == torch.float16 else 1.0
-
-
-def scaled(objective: Objective, loss_scale: float) -> Objective:
-    """The objective with its loss multiplied, which keeps small float16 gradients from rounding to zero."""
-
-    def loss(batch: Any, count: int) -> Tensor | None:
-        value = objective.loss(batch, count)
-        if not isinstance(value, Tensor):
-            return value
-        return value.to(torch.promote_types(value.dtype, torch.float32)) * loss_scale
-
-    return objective if loss_scale == 1 else replace(objective, loss=loss)
+        yield replace(objective, loss=loss, scale=FLOAT16_LOSS_SCALE if dtype == torch.float16 else 1.0)

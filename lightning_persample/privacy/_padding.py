@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from lightning_persample.gradients.graph._walk import kind, leaf_of, walk
+from lightning_persample.gradients._autograd import leaf_of, walk
 
 
 def padding_rows(model: nn.Module, blank_loss: Callable[[], Tensor | None]) -> dict[str, int]:
@@ -22,7 +22,7 @@ def padding_rows(model: nn.Module, blank_loss: Callable[[], Tensor | None]) -> d
     rows = {table: row for table, (row, *others) in uses.items() if row is not None and not others}
     if rows and (loss := blank_loss()) is not None:
         for node, edges in walk(loss).items():
-            if not kind(node).startswith("Embedding"):
+            if not type(node).__name__.startswith("Embedding"):
                 for source, _ in edges:
                     rows.pop(leaf_of(source), None)  # type: ignore[arg-type]
     return {name: rows[parameter] for name, parameter in model.named_parameters() if parameter in rows}

@@ -16,8 +16,11 @@ from lightning_persample.data._group_batches import whole_groups
 from lightning_persample.data._groups import GroupBy, Groups
 from lightning_persample.data._loader import OpenLoader, Request
 from lightning_persample.data._logical_batch import LogicalBatch
-from lightning_persample.data._micro_batches import Collate, group
+from lightning_persample.data._made_up import made_up_batch
+from lightning_persample.data._micro_batches import group, stacks
+from lightning_persample.data._signature import Signature, taken_apart
 from lightning_persample.distributed._ranks import Ranks
+from lightning_persample.gradients.loop._collation import collate_units
 from lightning_persample.model._generators import GeneratorStates
 from lightning_persample.privacy._errors import PrivacyError
 from lightning_persample.privacy._random import Randomness
@@ -25,7 +28,6 @@ from lightning_persample.privacy._sampling import PoissonSampler, split_draw
 from lightning_persample.privacy.accounting._budget import Budget
 from lightning_persample.privacy.bands._choice import choose_bands
 from lightning_persample.privacy.bands._rotation import Rotation
-from lightning_persample.privacy.isolation._stateless import stateless
 
 _CHECKED_ITEMS = 16
 _MICRO_BATCHES_IN_A_FETCH = 2  # By a worker. With two, a draw of about the loader's batch size is still one fetch.
@@ -77,11 +79,12 @@ class PoissonLoader(OpenLoader):
     ) -> None:
         self.batch_size: int = loader.batch_sampler.batch_size
         self.max_count = micro_batch_size or self.batch_size
-        collate_fn = stateless(loader.collate_fn)
         self.singly = self.batch_size == self.max_count == 1
-        self.split = partial(_split, collate_fn, self.max_count, self.singly)
+        self.stacks = stacks(loader.collate_fn)
+        split = partial(_split, self.max_count, self.singly)
+        units = None if self.stacks else partial(collate_units, loader.collate_fn, loader.dataset, self.singly)
         # The user's generator is seeded in public, and the workers' seeds come from it.
-        super().__init__(loader, self.split, _Epochs(self._epoch), collate_fn=collate_fn, generator=None, in_order=True)
+        super().__init__(loader, split, _Epochs(self._epoch), collate_units=units, generator=None, in_order=True)
         self.items, self.batching, self._budget, self._ranks = items, batching, budget, ranks
         self._randomness, self._noise_bytes = Randomness(budget.settings.seed, ranks.rank), noise_bytes
         self._iteration = object()
@@ -132,19 +135,28 @@ class PoissonLoader(OpenLoader):
     def check_samples(self) -> list[Any]:
         """The items for checks: spread over the dataset, and at the same indices on all ranks."""
         self._randomness.reseed_secretly("check", self._budget.steps, self._ranks.device)
-        samples = self.fetch(self._checked_indices())
-        self.example = samples[0]
-        return samples
+        return self.fetch_each([Request(self._checked_indices(), apart=True)])[0]
 
     def comparable_samples(self, times: int) -> list[list[Any]]:
         """Those items, fetched several times under a public seed, so that every rank augments them alike."""
         self._randomness.reseed_secretly("check", self._budget.steps)
         alike = partial(_reseed_for, Randomness(seed=0, rank=0), 0, 0, None)
-        return self.fetch_each([Request(self._checked_indices(), alike)] * times)
+        return self.fetch_each([Request(self._checked_indices(), alike, apart=True)] * times)
 
     @cached_property
     def example(self) -> Any:
         return self.fetch(self._checked_indices()[:1])[0]
+
+    def placeholder(self) -> Any:
+        """A made-up batch of one, with the containers and shapes of the first item."""
+        return made_up_batch(self._signature)
+
+    @cached_property
+    def _signature(self) -> Signature:
+        with GeneratorStates().put_back():
+            return taken_apart(
+                collate_units(self.collate_fn, self.loader.dataset, True, [self.example], None)[1][0], 1
+            )[0]
 
     def _checked_indices(self) -> list[int]:
         indices: Any = self.items.indices if self.items.weights is None else np.flatnonzero(self.items.weights)
@@ -184,7 +196,7 @@ class PoissonLoader(OpenLoader):
                     reseed = partial(
                         _reseed_for, self._randomness, f"{batch}/{number}" if number else batch, step, device
                     )
-                    yield Request(indices, reseed, at, sizes)
+                    yield Request(indices, reseed, at, sizes, apart=True)
             position, step = position + parts, step + 1
 
     def _fetches(self, drawn: list[int]) -> list[tuple[list[int], list[int] | None]]:
@@ -210,12 +222,10 @@ def _groups(group_by: GroupBy, loader: Any, items: DatasetIndices) -> Groups:
         raise PrivacyError(str(error)) from error
 
 
-def _split(
-    collate_fn: Collate, max_count: int, singly: bool, samples: list[Any], sizes: list[int] | None = None
-) -> list[list[int]]:
-    if sizes is None:
-        return group(samples, collate_fn, max_count)
-    return whole_groups(samples, sizes, collate_fn, max_count, singly)
+def _split(max_count: int, singly: bool, samples: list[Any], sizes: list[int] | None = None) -> list[list[int]]:
+    if singly:
+        return [[position] for position in range(len(samples))]
+    return group(samples, None, max_count) if sizes is None else whole_groups(samples, sizes, max_count)
 
 
 def _reseed_for(randomness: Randomness, batch: int | str, step: int, device: torch.device | None, phase: str) -> None:

@@ -1,17 +1,18 @@
 """Private training, on one page. `PrivateTraining` and the callback are both clients of `Step`:
 
-draw     each item with probability q                       (`PoissonLoader`, which may run ahead)
-noise    N(0, (s_g C)²) on the sum and N(0, s_h²) on the counts, shared out over the ranks     (`_open`)
-clip     each sample's gradient to a norm of at most C, and count its norm in one bin          (`add`)
-account  one Gaussian mechanism at rate q, with multiplier (s_g⁻² + s_h⁻²)^-½                  (`release`)
+draw     each unit with probability q                                       (`PoissonLoader`, which may run ahead)
+clip     each unit's gradient to a norm of at most C, count its norm in one bin, and clip what it logs     (`add`)
+noise    N(0, (s_g C)²) on the sum over all ranks, and further noise on the counts and the logs        (`release`)
+account  one Gaussian mechanism at rate q, whose multiplier is shared out among the three              (`release`)
 
-The numbers q, C, s_g and s_h come from one frozen `Mechanism`, and the ledger's length is the only step counter.
+The numbers q, C and s_g come from one frozen `Mechanism`, and the ledger's length is the only step counter.
 With `bands`, items take turns to be drawn and the noise is correlated between steps, as `privacy.bands` explains.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,45 +24,55 @@ from lightning_persample.distributed._placement import Placement, placement_of
 from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.distributed._sum import FlatSum
 from lightning_persample.gradients._objective import Objective
+from lightning_persample.model._index import indexed
 from lightning_persample.model._sharding import sharding_problems
+from lightning_persample.privacy._curves import Curves
 from lightning_persample.privacy._disclosure import Disclosure
-from lightning_persample.privacy._draw import scaled
 from lightning_persample.privacy._errors import PrivacyError, refuse
-from lightning_persample.privacy._histogram import NormCounter
+from lightning_persample.privacy._kept_state import THAWED
+from lightning_persample.privacy._layers import layer_problems
 from lightning_persample.privacy._mechanism import Mechanism
 from lightning_persample.privacy._noise import IndependentNoise
+from lightning_persample.privacy._optimizers import held_by, warn_of_unheld, without_optimizer_steps
 from lightning_persample.privacy._poisson_loader import Batching, PoissonLoader
 from lightning_persample.privacy._random import Randomness
-from lightning_persample.privacy._safeguards import THAWED, UNSOUND, ModelParameters, Safeguards, refuse_unequal_items
+from lightning_persample.privacy._safeguards import NOT_EXPLAINED, ModelParameters, refuse_unequal_items
+from lightning_persample.privacy._source import GradientSource
 from lightning_persample.privacy._state import PrivacyState
 from lightning_persample.privacy.accounting._budget import Budget, Plan
 from lightning_persample.privacy.bands._coefficients import coefficients
 from lightning_persample.privacy.bands._noise import BandedNoise
 
-T = TypeVar("T")
-
 _OUT_OF_ORDER = (
     "This draw is out of order: it was made for step {}, but the ledger stands at step {}. Call backward once on each "
     "draw, in the order in which they come. To leave one out, break, and iterate over the PrivateTraining again."
 )
+_SHARDED_LATE = (
+    "Parameters have been sharded, or sharded ones replaced or cast, after the first private step. Do that before "
+    "training begins, or make a new PrivateTraining and load this one's state_dict into it."
+)
 
 
 @dataclass
-class OpenStep:
-    """A step that has its noise, and has not been released."""
-
+class _OpenStep:
     mechanism: Mechanism
     total: FlatSum
-    method: str = "loop"
+    layout: dict[Hashable, int]
 
 
 class Step:
-    """DP-SGD for one model. Call `load` and `check` for each loader. In each batch call `settle`, `plan`, and `add`
-    within `together`, and after a draw's last batch, `release`.
-    """
+    """DP-SGD for one model.
 
-    _total: FlatSum | None
-    _step: OpenStep | None
+    Call `load` and then `check` for each loader. For each batch call `settle`, `plan` and `add`, and after the last
+    batch of a draw, `release`. All ranks make the same calls.
+
+    Args:
+        optimizers: Gives the optimizers and schedulers that are known so far.
+
+    Attributes:
+        source: Gives the per-sample gradients, from the first `check` on.
+        curves: The noisy means of the values that the loss reports.
+    """
 
     def __init__(
         self,
@@ -73,13 +84,19 @@ class Step:
         optimizers: Callable[[], list[Any]],
     ) -> None:
         self._state, self._model, self._ranks = state, model, ranks
-        self._micro_batch_size = micro_batch_size
-        self._safeguards = Safeguards(model, ranks, method, state.clipper.by_parameter, optimizers)
+        self._method, self._micro_batch_size, self._optimizers = method, micro_batch_size, optimizers
         self.disclosure = Disclosure(state, model, speaks=ranks.rank == 0)
         self.randomness = Randomness(state.settings.seed, ranks.rank)
-        self._total = self._step = None
+        self.curves = Curves(exact=state.settings.statistics == "exact")
+        self.placement = Placement(ranks)
+        self.source: GradientSource
+        self.checked = False
+        self._total: FlatSum | None = None
+        self._open: _OpenStep | None = None
+        self._failed: _OpenStep | None = None
         self._planned: Any = None
-        self.checked = self._used_graph = False
+        self._trained: set[tuple[str, ...]] = set()
+        self._unknown: list[Any] = []
 
     def load(self, loader: Any, batching: Batching, more_problems: Callable[[list[str]], list[str]]) -> None:
         """Train from this loader from now on, or refuse on all ranks, with `more_problems(problems)` in the list."""
@@ -124,131 +141,179 @@ class Step:
         """Find where the weights live, and have the modules hold the parameters that the optimizer does."""
         if not self.checked:
             refuse(sharding_problems(self._model, self._ranks.world_size))
-            self._safeguards.placement = placement_of(self._model, self._ranks, PrivacyError)
+            self.placement = placement_of(self._model, self._ranks, PrivacyError)
         self.placement.settle()
 
-    def check(
-        self, objective: Objective, loss_scale: float, problems: list[str], more_problems: Callable[[], list[str]]
-    ) -> None:
-        """Try the loss on fixed items of a new loader, and refuse on all ranks or on none.
+    def check(self, objective: Objective, problems: list[str], more_problems: Callable[[], list[str]] = list) -> None:
+        """Try the loss on made-up samples, and refuse on all ranks or on none.
 
         `problems` are known already, and `more_problems()` are looked for once the loss has run.
         """
         refuse_unequal_items(self.loader, self._ranks)
+        self.source = GradientSource(self.loader, self._method, self._state.clipper.by_parameter)
 
         def inspect() -> tuple[list[str], dict[str, Any]]:
-            found = self._safeguards.check(self.loader, scaled(objective, loss_scale), problems) + more_problems()
+            parameters, samples = ModelParameters.of(self._model), self.loader.check_samples()
+            found = problems + parameters.problems + layer_problems(self._model)
+            try:
+                with self._around_the_loss(parameters):
+                    self.source.check(self._with_roots(objective), samples)
+            except PrivacyError as error:
+                found.append(str(error).removeprefix("Cannot train privately:\n- "))
+            except Exception:
+                refuse(found)  # They may be the cause.
+                raise
+            found += more_problems()
             plan, ledger = self._state.budget.plan, self._state.budget.ledger
             return found, {"the ledger": ledger.state_dict(), "the last step": plan and plan.last_step}
 
         refuse(self._ranks.agree(self.placement.serving(inspect)))
-        self._state.history.begin(method=self._safeguards.gradients.method)
+        self._state.history.begin(method=self.source.method)
         self.disclosure.begin()
         self.checked = True
 
-    def together(self, work: Callable[[], T]) -> list[T]:
-        """Run `work`, which calls `add`, and go on only if it went well, and alike, on every rank."""
-        isolated, work = self._safeguards.gradients, self.placement.serving(work)
-        outcome = self._ranks.attempt(work, lambda: isolated.method, self._facts)
-        step, self._step = self._step, None
-        if outcome.error is not None:
-            raise outcome.error
-        refuse(list(outcome.differences.values()))
-        if step is not None and "graph" in outcome.notes:
-            step.method = "graph"
-        self._step = step
-        return outcome.results
-
-    def _facts(self) -> dict[str, Any]:
-        if self._step is None:
-            return {}
-        mechanism = self._step.mechanism
-        return {
-            "which parameters are trainable": self._step.total.layout,
-            "max_grad_norm": f"{mechanism.clipper.bound:.6g}",
-            "noise_multiplier": f"{mechanism.noise.multiplier:.6g}",
-            "bands": mechanism.noise.bands,
-            "the number of steps": self.steps,
-        }
-
     def begin_epoch(self) -> None:
         """A step that the last epoch left unfinished is dropped unreleased."""
-        self._step = None
+        self._open = None
         self._ranks.stay_equal(self._model)
 
-    def _open(self, objective: Objective, trainable: dict[str, nn.Parameter]) -> OpenStep:
-        """Fix the mechanism, and start the sum from its noise, for every parameter that is trainable now."""
-        if not trainable:
-            raise PrivacyError("The model has no trainable parameter. Set requires_grad on at least one.")
-        state = self._state
-        state.budget.next_step()
-        mechanism = Mechanism(self.loader.sampler, state.clipper, self._noise, state.histogram)
-        for parameter in trainable.values():
-            parameter.grad = None  # It may be a view of the last sum.
-        if self._total is None or not self._total.reusable_for(trainable):
-            self._total = None  # frees the old sum first
-            self._total = self.placement.new_sum(trainable, extra=NormCounter.SIZE)
-            self._safeguards.note_trainable(trainable)
-        mechanism.start(self._total, self.randomness, self.steps, self._ranks)
-        self.randomness.reseed_secretly("model", self.steps, self._ranks.device)
-        self._safeguards.gradients.begin_step(objective)
-        return OpenStep(mechanism, self._total)
+    def add(self, batch: LogicalBatch, objective: Objective, before: Callable[[], object] = list) -> None:
+        """Run `before()`, and add the batch to its step. All ranks raise unless it went well and alike on all."""
 
-    def add(self, batch: LogicalBatch, objective: Objective, loss_scale: float) -> None:
-        """Clip the samples of a batch and add them to their step, which its draw's first batch opens."""
-        at, step, self._step = batch.tag, self._step, None  # A step that fails is gone, and its noise with it.
-        if at.step != self.steps or not (at.first or step):
+        def work() -> None:
+            before()
+            with indexed(self._model):
+                self._add(batch, self._with_roots(objective))
+
+        outcome = self._ranks.attempt(self.placement.serving(work), lambda: self._open is not None, self._facts)
+        if outcome.error is not None or outcome.differences:
+            self._open, self._failed = None, self._open if all(outcome.notes) and not outcome.differences else None
+            if outcome.error is not None:
+                raise outcome.error
+            refuse(list(outcome.differences.values()))
+
+    def _add(self, batch: LogicalBatch, objective: Objective) -> None:
+        at, self._open = batch.tag, None if batch.tag.first else self._open
+        if at.step != self.steps or not (at.first or self._open):
+            self._open = None
             raise PrivacyError(_OUT_OF_ORDER.format(at.step, self.steps))
         self.parameters = parameters = ModelParameters.of(self._model)
         refuse(parameters.problems)
-        with self._safeguards.around_the_loss(parameters):
-            if step is None or at.first:
-                step = self._open(scaled(objective, loss_scale), parameters.trainable)
-            else:
-                # A hook or the dataset may have seeded the generators since the step was opened.
-                self.randomness.reseed_secretly(f"model/{at.batch + 1}", at.step, self._ranks.device)
-            mechanism, total, norms = step.mechanism, step.total, []
-            for gradients in self._safeguards.gradients.of(batch.drain()):
-                refuse([f"'{name}' {THAWED}" for name in gradients.names if name not in total.parameters])
-                norms.append(_over(gradients.squared_norms, loss_scale**2))
+        if not parameters.trainable:
+            raise PrivacyError("The model has no trainable parameter. Set requires_grad on at least one.")
+        if at.first:
+            self._state.budget.next_step()
+            for parameter in parameters.trainable.values():
+                parameter.grad = None  # It may be a view of the last sum.
+        with self._around_the_loss(parameters), self.source.batch(objective):
+            step = self._open = self._open or self._start(parameters.trainable)
+            refuse([f"'{name}' {THAWED}" for name in parameters.trainable if name not in step.total.parameters])
+            # A hook, the dataset or the fixed call may have set or shown the generators' state.
+            self.randomness.reseed_secretly(
+                "model" if at.first else f"model/{at.batch + 1}", at.step, self._ranks.device
+            )
+            norms, values = [], []
+            for gradients in self.source.gradients(batch, step.layout):
+                norms.append(_over(gradients.squared_norms, gradients.scale**2))
+                values += [] if gradients.values is None else [gradients.values]
                 with torch.no_grad():
-                    total.add(gradients, _over(mechanism.weights(norms[-1]), loss_scale))
+                    step.total.add(gradients, _over(step.mechanism.weights(norms[-1]), gradients.scale))
                 del gradients  # frees its activations before the next are made
-            mechanism.histogram.add(total.extra, norms)
-            if at.last:
-                self._safeguards.gradients.end_step()
-        refuse([UNSOUND] if self._unsound else [])
-        self._step = step
+            step.mechanism.count(step.total.extra, norms, values)
+
+    def _start(self, trainable: dict[str, nn.Parameter]) -> _OpenStep:
+        """Fix the mechanism, and start an empty sum for every parameter that is trainable now."""
+        state, layout = self._state, self.source.effects.distinct
+        sums = self.curves.sums(layout, next(iter(trainable.values())).device)
+        mechanism = Mechanism(self.loader.sampler, state.clipper, self._noise, state.histogram, sums)
+        total, self._total = self._total, None
+        if total is None or not total.reusable_for(trainable) or len(total.extra) != mechanism.extra_size:
+            del total  # frees the old sum first
+            total = self.placement.new_sum(trainable, extra=mechanism.extra_size)
+        self._total = total
+        mechanism.start(total, self.randomness, self.steps, self._ranks)
+        if tuple(trainable) not in self._trained and not (held := held_by(self._optimizers())).isdisjoint(
+            trainable.values()
+        ):
+            self._trained.add(tuple(trainable))
+            warn_of_unheld(trainable, held, "Their gradients use up part of max_grad_norm, and train nothing.")
+        return _OpenStep(mechanism, total, layout)
 
     def release(self) -> dict[nn.Parameter, Tensor]:
-        """Sum over the ranks and account. Returns the gradient of each parameter that the step is for."""
-        step, self._step = self._step, None
+        """Sum over the ranks, add the noise and account. Returns the gradient of each parameter of the step."""
+        step, self._open = self._open, None
         if step is None:
             raise PrivacyError("This private step has been released already, or has failed.")
-        step.mechanism.finish(step.total, self.randomness, self.steps, self._ranks)
-        self._state.budget.ledger.add(step.mechanism.entry)
+        self._spend(step)
         # All that follows is post-processing.
-        self._state.record(step.mechanism, step.total.extra, method=step.method)
-        self._used_graph |= step.method == "graph"
-        for name, row in self._safeguards.padding_rows.items():
+        self.curves.push(step.mechanism, step.total.extra)
+        effects = self.source.effects
+        effects.apply(self.means() if effects.stored else {}, self._unknown)
+        for name, row in self.source.padding_rows.items():
             step.total.zero_row(name, row)
         return step.total.by_parameter()
 
+    @contextmanager
+    def spent_if_it_fails(self) -> Iterator[None]:
+        """If `add` raises here, count its step as spent, on noise alone, so that the next draw is in order."""
+        self._failed = None
+        try:
+            yield
+        except Exception as error:
+            if self._failed is not None and not isinstance(error, PrivacyError):
+                self._failed.total.zero()
+                self._spend(self._failed)
+            raise
+
+    def _spend(self, step: _OpenStep) -> None:
+        step.mechanism.finish(step.total, self.randomness, self.steps, self._ranks)
+        self._state.budget.ledger.add(step.mechanism.entry)
+        self._state.record(step.mechanism, step.total.extra, method=self.source.method)
+
+    def means(self, together: Iterable[Iterable[Hashable]] = (), *, exact: bool = False) -> dict[Hashable, Tensor]:
+        """The noisy mean of each value that the latest step reported, where there is one. It waits for the device."""
+        same = self.source.effects.same if self.checked else {}
+        groups = [[same[key] for key in keys] for keys in together]
+        means = self.curves.exact_means(groups) if exact else self.curves.means(groups)
+        return {key: means[first] for key, first in same.items() if first in means}
+
     def explain(self) -> str:
         """How each parameter's per-sample gradient is computed, and why."""
-        return self._safeguards.explain()
+        return self.source.runner.explain(self._model) if hasattr(self, "source") else NOT_EXPLAINED
 
     @property
     def steps(self) -> int:
         return self._state.budget.steps
 
     @property
-    def placement(self) -> Placement:
-        return self._safeguards.placement
+    def is_noiseless(self) -> bool:
+        return self._state.budget.noise_multiplier == 0
 
-    @property
-    def _unsound(self) -> bool:
-        return self._used_graph and self._safeguards.gradients.unsound
+    def _with_roots(self, objective: Objective) -> Objective:
+        return replace(objective, roots=(*objective.roots, *self._optimizers()), data=(self.loader.loader.dataset,))
+
+    @contextmanager
+    def _around_the_loss(self, parameters: ModelParameters) -> Iterator[None]:
+        refuse([] if self.placement.knows(parameters.sharded) else [_SHARDED_LATE])
+        with (
+            self._ranks.without_collectives(PrivacyError),
+            without_optimizer_steps(parameters.every),
+            self.placement.readable(),
+        ):
+            yield
+
+    def _facts(self) -> dict[str, Any]:
+        if self._open is None:
+            return {}
+        mechanism = self._open.mechanism
+        return {
+            "which parameters are trainable": self._open.total.layout,
+            "what the step logs": list(self._open.layout.items()),
+            "max_grad_norm": f"{mechanism.clipper.bound:.6g}",
+            "noise_multiplier": f"{mechanism.noise.multiplier:.6g}",
+            "bands": mechanism.noise.bands,
+            "the number of steps": self.steps,
+        }
 
 
 def _noise_for(plan: Plan, bands: int, budget: Budget) -> IndependentNoise | BandedNoise:

@@ -12,9 +12,8 @@ from torch.utils.data import DataLoader
 from lightning_persample.data._logical_batch import LogicalBatch, moved
 from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.distributed._wrappers import bypassing_wrappers, unwrapped_loader
-from lightning_persample.gradients._objective import Objective
+from lightning_persample.gradients._objective import LOSS, Objective
 from lightning_persample.gradients._runner import check_method
-from lightning_persample.model._index import indexed
 from lightning_persample.model._sharding import sharding_problems
 from lightning_persample.privacy._disclosure import Disclosure
 from lightning_persample.privacy._draw import (
@@ -25,7 +24,7 @@ from lightning_persample.privacy._draw import (
     training_only,
 )
 from lightning_persample.privacy._errors import refuse
-from lightning_persample.privacy._optimizers import find_optimizers
+from lightning_persample.privacy._optimizers import SteppedOptimizers
 from lightning_persample.privacy._poisson_loader import Batching
 from lightning_persample.privacy._random import UserGenerators
 from lightning_persample.privacy._settings import PrivacySettings, check_count
@@ -92,7 +91,7 @@ class PrivateTraining(Accounted):
         model, method, most = self._model, self._method, self._micro_batch_size
         ranks = self._ranks = Ranks.of_default_group(_device_of(model))
         refuse(sharding_problems(model, ranks.world_size))
-        self._step = Step(self._state, model, ranks, method, most, partial(find_optimizers, model))
+        self._step = Step(self._state, model, ranks, method, most, SteppedOptimizers())
         weak = weakref.proxy(self)  # The loader must not keep this alive, since its workers end with it.
         batching = Batching(lambda: weak._positions(), lambda: weak._steps_left())
         self._step.load(self._loader, batching, lambda _: [])
@@ -131,6 +130,12 @@ class PrivateTraining(Accounted):
         finally:
             self._step.disclosure.remember_weights()
 
+    @property
+    def loss(self) -> float | None:
+        """The noisy mean loss of the latest steps, which epsilon covers. It is None until there is one."""
+        mean = self._step.means().get(LOSS)
+        return None if mean is None else float(mean)
+
     def report(self) -> PrivacyReport:
         """The guarantee, how it was obtained and what it does not cover, with a hash of the weights as they are now."""
         self._note_weights()
@@ -156,21 +161,21 @@ class PrivateTraining(Accounted):
     def _backward(self, batch: LogicalBatch, loss_fn: LossFunction, parameters: Parameters) -> None:
         device = self._ranks.device = _device_of(self._model)
         self._step.settle()
-        given = Objective(self._model, self._step.loader.collate_fn, lambda batch, _: loss_fn(moved(batch, device)))
+        given = Objective(self._model, self._step.loader.collate_fn, partial(_on_device, loss_fn, device), (loss_fn,))
         with (
             UserGenerators(device).aside(),
             bypassing_wrappers(),
             training_only(self._model, parameters),
-            autocast_in_the_loss(given, device) as (objective, loss_scale),
+            autocast_in_the_loss(given, device) as objective,
         ):
             if not self._step.checked:
-                self._step.check(objective, loss_scale, [], list)
+                self._step.check(objective, [])
             if self._new_epoch:
                 self._new_epoch = False
                 self._step.begin_epoch()
             self._step.plan(self._steps_left())
-            with indexed(self._model):
-                self._step.together(partial(self._step.add, batch, objective, loss_scale))
+            with self._step.spent_if_it_fails():
+                self._step.add(batch, objective)
             for parameter, gradient in self._step.release().items():
                 parameter.grad = gradient
 
@@ -183,6 +188,10 @@ class PrivateTraining(Accounted):
         left = 0 if self._epochs is None else max(self._epochs * len(self) - done, 0)
         ends_here = self._epochs is not None and self._state.settings.total_steps is None
         return left if left or ends_here else None
+
+
+def _on_device(loss_fn: LossFunction, device: torch.device, batch: Any) -> Any:
+    return loss_fn(moved(batch, device))
 
 
 def _device_of(model: nn.Module) -> torch.device:

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 
-from lightning_persample.gradients.graph._rules import RULES
 from tests.devices import DEVICE
 from tests.gradients.architectures import ARCHITECTURES, EXPERTS, TEXT, built
 from tests.gradients.cases import CASES, Case, Net, language_model, parameter

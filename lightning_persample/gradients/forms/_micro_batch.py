@@ -1,18 +1,20 @@
 """The gradients of some samples of a logical batch, with their norms."""
 
 import copy
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_persample import _torch
-from lightning_persample.gradients.forms._basic import Dense, Form
-from lightning_persample.gradients.forms._combined import Streamed
+from lightning_persample.gradients.forms._basic import Dense, Factored, Form
+from lightning_persample.gradients.forms._combined import Combined, ParameterView, Streamed
 from lightning_persample.gradients.forms._precision import full_precision, wide_dtype
 from lightning_persample.gradients.forms._products import SPLIT_ERROR
-from lightning_persample.gradients.forms._stacked import Stack, Stacked
 
 # The most that rounding may have done to a squared norm, in the worst case. Half-precision operands are allowed more,
 # as their norms are raised by that worst case, and their gradients have few digits to begin with.
@@ -23,6 +25,14 @@ _SMALL = 2**12  # Up to this many elements a sample, a copy costs less than the 
 
 Put = Callable[[str, Callable[[Tensor], object]], object]
 """Takes a parameter's name, and a function that adds its weighted sum to a tensor of its shape."""
+
+
+@dataclass(eq=False)
+class Stack:
+    """`K` parameters of one shape as a form of `K * B` gradients, so that one operation serves them all."""
+
+    form: Form
+    shape: tuple[int, ...]
 
 
 class MicroBatchGradients:
@@ -40,12 +50,23 @@ class MicroBatchGradients:
         self.squared_norms = first.new_zeros(len(positions), len(parameters), dtype=wide_dtype(first.dtype))
         self._groups: tuple[dict[int, Form], dict[Stack, list[int]]] | None = None
         self._lost: Tensor | None = None
-        self.all_clear = False
+        self.scale = 1.0
+        """The forms and their norms hold the gradients times this."""
+        self.values: Tensor | None = None
+        """`[B, D]`: what each sample's call has reported, with NaN where it has not."""
 
-    def measure_on_device(self, by_parameter: bool) -> Tensor:
+    def select(self, samples: slice) -> "MicroBatchGradients":
+        """Some neighbouring samples, whose norms are still to be measured."""
+        part = copy.copy(self)
+        part.positions, part.squared_norms = self.positions[samples], self.squared_norms[samples]
+        part.forms, part._groups = {name: form.select(samples) for name, form in self.forms.items()}, None
+        part.values = None if self.values is None else self.values[samples]
+        return part
+
+    def _measure_on_device(self, by_parameter: bool) -> Tensor:
         """Fill in the norms without waiting for the device, and return one flag there: whether they can be used.
 
-        If it is false, a norm is not finite or has lost its digits, and `measure` has to be called.
+        If it is false, a norm is not finite or has lost its digits.
         """
         with full_precision(self.squared_norms.device):
             squared, terms, in_halves = self._norms()
@@ -62,17 +83,13 @@ class MicroBatchGradients:
             self.squared_norms = squared.mul_((1 + _TRUNCATION) ** 2) if in_halves else squared
         return sound
 
-    def measure(self, by_parameter: bool, alarm: Callable[[], Tensor] | None = None) -> bool:
+    def measure(self, by_parameter: bool) -> bool:
         """Fill in the norms, and return whether all are finite. It waits for the device once if they are sound.
 
         A norm whose terms nearly cancel has lost its digits, and so has the weighted sum. Both are then taken from
         the gradients themselves. What counts as lost is relative to the parameter's norm, or to the whole model's.
-
-        `alarm` makes a flag from the norms, which is read in the same wait. `all_clear` then says that it was false.
         """
-        sound = self.measure_on_device(by_parameter)
-        self.all_clear = alarm is not None and bool(sound & ~alarm())
-        if self.all_clear or sound:
+        if self._measure_on_device(by_parameter):
             return True
         if not self.squared_norms.sum(1).isfinite().all():
             return False
@@ -131,34 +148,45 @@ class MicroBatchGradients:
         return table
 
     def _grouped(self) -> tuple[dict[int, Form], dict[Stack, list[int]]]:
-        """The forms that stand alone by column, and the stacks with their columns. Small dense forms join up too."""
+        """The forms that stand alone by column, and stacks of small ones with their columns."""
         if self._groups is not None:
             return self._groups
         singles: dict[int, Form] = {}
-        members: dict[Stack, dict[int, int]] = {}
-        alike: dict[Hashable, dict[int, Tensor]] = {}
+        stacks: dict[Stack, list[int]] = {}
+        alike: dict[Hashable, dict[int, Form]] = {}
         for column, name in enumerate(self.names):
-            form = self.forms.get(name)
-            if type(form) is Stacked:
-                members.setdefault(form.stack, {})[form.index] = column
-            elif type(form) is Dense and 0 < (values := form.values).numel() <= _SMALL * values.shape[0]:
-                alike.setdefault((values.shape, values.dtype, values.device), {})[column] = values
-            elif form is not None:
-                singles[column] = form
-        stacks = {}
-        for stack, columns in members.items():
-            if len(columns) * stack.count == len(stack.form):
-                stacks[stack] = [columns[index] for index in range(len(columns))]
-            else:  # Some have been replaced.
-                singles |= {column: Stacked(stack, index).alone() for index, column in columns.items()}
+            if (form := self.forms.get(name)) is not None:
+                kind = _kind_to_stack(form)
+                (singles if kind is None else alike.setdefault(kind, {}))[column] = form
         for each in alike.values():
-            first, *others = each.values()
-            if others:
-                stacks[Stack(Dense(torch.cat([first, *others])), len(first), first.shape[1:])] = list(each)
+            if len(each) == 1:
+                singles |= each
             else:
-                singles |= dict.fromkeys(each, Dense(first))
+                stacks[Stack(_joined(list(each.values())), next(iter(each.values())).shape)] = list(each)
         self._groups = singles, stacks
         return self._groups
+
+
+def _kind_to_stack(form: Any) -> Hashable:
+    """Equal for small forms that can be joined end to end, and None for any other."""
+    if type(form) is Dense:
+        tensors = [form.values]
+    elif type(form) is Combined and len(form.uses) == 1 and type(use := form.uses[0][1]) is Factored:
+        if form.uses[0][0] != ParameterView.whole(use.shape) or math.prod(use.shape) != math.prod(form.shape):
+            return None
+        tensors = [use.left, use.right]
+    else:
+        return None
+    if not all(0 < each.numel() <= _SMALL * len(each) for each in tensors):
+        return None
+    return form.shape, *[(each.shape, each.dtype, each.device) for each in tensors]
+
+
+def _joined(forms: list[Any]) -> Form:
+    if type(forms[0]) is Dense:
+        return Dense(torch.cat([form.values for form in forms]))
+    uses = [form.uses[0][1] for form in forms]
+    return Factored(torch.cat([use.left for use in uses]), torch.cat([use.right for use in uses]))
 
 
 @lru_cache(256)

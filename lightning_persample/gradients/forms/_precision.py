@@ -1,13 +1,11 @@
-"""Keeping arithmetic at full precision: ours always, and the model's during a check."""
+"""Keeping the arithmetic of norms and sums at full precision."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-
-from lightning_persample import _torch
+from torch import Tensor
 
 HALVES = (torch.float16, torch.bfloat16)
 _RUN = 4096
@@ -111,70 +109,4 @@ def full_precision(device: torch.device) -> AbstractContextManager[Any]:
 @contextmanager
 def _raised_precision(device: torch.device) -> Iterator[None]:
     with torch.no_grad(), without_autocast(device), without_tf32(device):
-        yield
-
-
-def _narrower(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
-    return (*HALVES, torch.float32) if dtype == torch.float64 else HALVES
-
-
-class Widened(_torch.DispatchMode):
-    """Runs every operation in at least `dtype`.
-
-    It works below autograd and autocast, so the graph keeps the casts that it has in training.
-    """
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.dtype = dtype
-        self.narrow = _narrower(dtype)
-        self.changed = False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func.is_view:
-            return func(*args, **kwargs)
-        if kwargs.get("dtype") in self.narrow:
-            kwargs = {**kwargs, "dtype": self.dtype}
-            self.changed = True
-        if "half_to_float" in (argument.name for argument in _torch.schema_of(func).arguments[2:3]):
-            args = (*args[:2], False)
-        if not _torch.schema_of(func).is_mutable:
-            if func is not torch.ops.aten._to_copy.default:
-                args = self._cast(args, self.dtype, self.narrow)
-                kwargs = dict(zip(kwargs, self._cast(tuple(kwargs.values()), self.dtype, self.narrow), strict=True))
-            result = func(*args, **kwargs)
-            # Such as integers over 255. Convolutions and RNNs compare types before this mode sees their call.
-            return self._cast(result, self.dtype, self.narrow) if isinstance(result, Tensor) else result
-        if isinstance(target := kwargs.get("out", args[0]), Tensor) and target.is_floating_point():
-            # What is changed in place keeps its type, so the other operands take that.
-            args = self._cast(args, target.dtype, tuple({*self.narrow, self.dtype} - {target.dtype}))
-        return func(*args, **kwargs)
-
-    def _cast(self, value: Any, dtype: torch.dtype, others: tuple[torch.dtype, ...]) -> Any:
-        if isinstance(value, Tensor) and value.dtype in others:
-            self.changed = True
-            return value.to(dtype)
-        if isinstance(value, (tuple, list)):
-            return [self._cast(item, dtype, others) for item in value]
-        return value
-
-
-@contextmanager
-def widened_parameters(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """Stand wider copies in for narrow parameters, whose gradients autograd would round.
-
-    Frozen matrices, which may be most of a model, are left for each operation to cast, except where torch objects.
-    """
-    copies: dict[int, nn.Parameter] = {}
-    with ExitStack() as stack:
-        for module in model.modules():
-            for name, parameter in _torch.parameters_of(module).items():
-                if parameter is None or parameter.dtype not in _narrower(dtype):
-                    continue
-                if parameter.requires_grad or parameter.ndim == 1 or isinstance(module, nn.RNNBase):
-                    if id(parameter) not in copies:
-                        copies[id(parameter)] = nn.Parameter(parameter.detach().to(dtype), parameter.requires_grad)
-                    stack.callback(_torch.parameters_of(module).__setitem__, name, parameter)
-                    _torch.parameters_of(module)[name] = copies[id(parameter)]
         yield

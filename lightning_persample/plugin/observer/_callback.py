@@ -67,8 +67,7 @@ class PerSampleGradients(Returning):
 
     def explain(self) -> str:
         """A table of how each parameter's per-sample gradient is computed, and why."""
-        runner = self._fit and self._fit[1].runner
-        return runner.explain() if runner else self._explanation
+        return self._fit[1].explain() if self._fit and self._fit[1].has_run else self._explanation
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         _lightning.require_lightning_trainer(trainer)

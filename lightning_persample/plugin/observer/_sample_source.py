@@ -1,6 +1,8 @@
 """The samples behind the batches of ordinary training, for a callback that only watches."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -9,7 +11,7 @@ from torch import Tensor
 from lightning_persample.data._loader import OpenLoader
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.data._ordered_splits import whole
-from lightning_persample.gradients._objective import Objective, dry_run
+from lightning_persample.gradients._objective import Objective
 from lightning_persample.plugin import _patches
 from lightning_persample.plugin._calls import StepCalls
 from lightning_persample.plugin._feed import Intake
@@ -23,7 +25,6 @@ class SampleTap:
         self._trainer = trainer
         self._stack = ExitStack()
         self._calls = StepCalls(trainer)
-        self._objective: tuple[OpenLoader, Objective] | None = None
         strategy = trainer.strategy
         if isinstance(strategy, PerSampleStrategy) and strategy._fit is not None:
             self._intake = strategy._fit.intake
@@ -41,27 +42,17 @@ class SampleTap:
         """Why :attr:`current` is None."""
         return self._intake.unavailable
 
-    @property
-    def objective(self) -> Objective:
-        """The module's ``training_step`` with ``self.log`` silenced, and collectives acting as on one rank.
-
-        A reloaded loader gives a new object.
-        """
+    def objective(self, loss: Callable[[Any], Any]) -> Objective:
+        """For a ``loss`` that calls :meth:`loss`, with the present loader's collate function."""
         if self._intake.feed is None:
             raise RuntimeError(f"There are no samples to observe: {self.unavailable}.")
         source = self._intake.feed.source
-        if self._objective is None or self._objective[0] is not source:
-            self._objective = source, Objective(self._trainer.lightning_module, source.collate_fn, self._loss)
-        return self._objective[1]
+        return replace(self._calls.objective(source.collate_fn, loss), data=(source.loader.dataset,))
 
-    def arrived_loss(self, batch: Any, count: int) -> Tensor | None:
-        """The objective's loss for a batch that has been through the transfer hooks already."""
-        self._calls.adopt_whole(batch)
-        return self._loss(batch, count)
+    def loss(self, batch: Any, *, arrived: bool) -> Tensor | None:
+        """The module's ``training_step`` with ``self.log`` silenced, and collectives acting as on one rank."""
+        with _patches.as_one_rank(self._trainer):
+            return self._calls.silent_loss(batch, arrived=arrived)
 
     def close(self) -> None:
         self._stack.close()
-
-    def _loss(self, batch: Any, count: int) -> Tensor | None:
-        with dry_run(), _patches.as_one_rank(self._trainer):
-            return self._calls.loss(batch, count)

@@ -1,1 +1,0 @@
-"""Finding out whether the graph method is right for a model."""

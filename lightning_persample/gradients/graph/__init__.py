@@ -1,1 +1,0 @@
-"""The graph method: per-sample gradients from one pass over a micro-batch's autograd graph."""

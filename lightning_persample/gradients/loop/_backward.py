@@ -1,0 +1,103 @@
+"""One ordinary backward pass, which leaves no `.grad` changed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
+
+from lightning_persample.gradients._autograd import Graph, leaf_of, walk
+from lightning_persample.gradients._errors import MethodError
+from lightning_persample.model._stand_in import StandIn
+
+T = TypeVar("T")
+
+
+def gradient_of(loss: Tensor | None, parameters: dict[str, nn.Parameter], scale: float = 1.0) -> dict[str, Tensor]:
+    """`scale` times the gradient of a loss, for the parameters that it uses."""
+    if loss is None:
+        return {}
+    found: Any
+    graph = walk(loss)
+    with _with_sound_norm_kernels(loss, graph):
+        if not any(isinstance(node, BackwardCFunction) for node in graph):
+            # Edges in place of tensors keep a TorchFunctionMode on. The graph is kept, since a part of it may have
+            # been made before the loss was called, and so serve every sample.
+            edges = [get_gradient_edge(tensor) for tensor in (loss, *parameters.values())]
+            found = torch.autograd.grad(edges[0], edges[1:], _seed(loss, scale), retain_graph=True, allow_unused=True)
+        else:
+            # A custom Function may run a backward pass of its own, as reentrant checkpointing does, and the
+            # parameters inside it are then reached only through `.grad`.
+            with _grads_put_aside(parameters, graph):
+                torch.autograd.backward(loss, _seed(loss, scale), retain_graph=True)
+                found = [parameter.grad for parameter in parameters.values()]
+    return {name: grad.to_dense() for name, grad in zip(parameters, found, strict=True) if grad is not None}
+
+
+def map_gradient(
+    loss: Tensor | None, parameters: dict[str, nn.Parameter], function: Callable[[str, Tensor], T], scale: float = 1.0
+) -> dict[str, T]:
+    """`function(name, gradient)` for each parameter that the loss uses. A sharded model's are never held together."""
+    if loss is None or not streams(parameters):
+        gradients = gradient_of(loss, parameters, scale)
+        return {name: function(name, gradients.pop(name)) for name in list(gradients)}
+    results: dict[str, T] = {}
+
+    def take(name: str, parameter: Any) -> None:
+        gradient, parameter.grad = parameter.grad, None
+        if gradient is None:
+            return
+        if name in results:
+            raise MethodError(
+                f"The gradient of the sharded parameter '{name}' comes in parts, as when reentrant activation "
+                "checkpointing covers one of several uses, so it cannot be clipped. Pass use_reentrant=False."
+            )
+        results[name] = function(name, gradient.to_dense())
+
+    graph = walk(loss)
+    with ExitStack() as stack:
+        stack.enter_context(_with_sound_norm_kernels(loss, graph))
+        stack.enter_context(_grads_put_aside(parameters, graph))
+        for name, parameter in parameters.items():
+            stack.enter_context(parameter.register_post_accumulate_grad_hook(partial(take, name)))
+        torch.autograd.backward(loss, _seed(loss, scale), retain_graph=True)
+    return results
+
+
+def streams(parameters: dict[str, nn.Parameter]) -> bool:
+    """Whether some of these are sharded, so that their gradients must not be held together."""
+    return any(isinstance(parameter, StandIn) for parameter in parameters.values())
+
+
+def _seed(loss: Tensor, scale: float) -> Tensor:
+    return torch.full((), scale, dtype=loss.dtype, device=loss.device)
+
+
+@contextmanager
+def _grads_put_aside(parameters: dict[str, nn.Parameter], graph: Graph) -> Iterator[None]:
+    with ExitStack() as stack:
+        for leaf in {*parameters.values(), *(leaf for leaf in map(leaf_of, graph) if leaf is not None)}:
+            stack.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad = None
+        yield
+
+
+@contextmanager
+def _with_sound_norm_kernels(loss: Tensor, graph: Graph) -> Iterator[None]:
+    with ExitStack() as stack:
+        for node in graph if loss.is_cpu else ():
+            if "Norm" in type(node).__name__:
+                stack.enter_context(node.register_prehook(_with_plain_strides))
+        yield
+
+
+def _with_plain_strides(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    """With a batch of one, strides can fit two memory formats, and the CPU's norm kernels then read the wrong one."""
+    return tuple(
+        grad if grad is None or grad.ndim < 3 or len(grad) > 1 else grad.clone(memory_format=torch.contiguous_format)
+        for grad in grads
+    )

@@ -1,0 +1,1 @@
+"""Running the training code on a made-up sample, to learn which operators it calls."""

@@ -1,0 +1,1 @@
+"""Running recorded operators on real samples, each by itself, under vmap."""

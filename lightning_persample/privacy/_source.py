@@ -1,0 +1,154 @@
+"""The source of a private step's per-sample gradients, each a function of its own unit alone."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from lightning_persample.data._group_batches import RowByRow
+from lightning_persample.data._logical_batch import LogicalBatch
+from lightning_persample.data._made_up import Fill, made_up_sample
+from lightning_persample.data._micro_batches import MicroBatch, collate
+from lightning_persample.data._signature import taken_apart
+from lightning_persample.data._units import Units, cut_from_stack, one_unit
+from lightning_persample.gradients._caller import Caller, start_lazy_layers
+from lightning_persample.gradients._errors import MethodError, SamplesMixError
+from lightning_persample.gradients._objective import Objective
+from lightning_persample.gradients._runner import Runner
+from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
+from lightning_persample.gradients.recording._recording import Recording, Style, record
+from lightning_persample.privacy._errors import PrivacyError, refuse
+from lightning_persample.privacy._kept_state import KeptState, model_problems, refuse_batch_norm
+from lightning_persample.privacy._large_groups import group_size_problems
+from lightning_persample.privacy._padding import padding_rows
+from lightning_persample.privacy._poisson_loader import PoissonLoader
+from lightning_persample.privacy._side_effects import SideEffects, differences, sort_out
+
+
+class GradientSource:
+    """For one loader. Call `check` first, and then `gradients` within `batch` for each batch.
+
+    Attributes:
+        method: `"graph"` or `"loop"`: how the fixed made-up sample ran in the latest batch, which is public.
+        effects: Those of the latest batch's fixed call.
+        padding_rows: By parameter name, the row that is zeroed in each released gradient.
+    """
+
+    def __init__(self, loader: PoissonLoader, method: str, by_parameter: bool) -> None:
+        self._loader, grouped = loader, loader.groups is not None
+        self.runner = Runner(method, max_count=loader.max_count, by_parameter=by_parameter, grouped=grouped)
+        self.method, self.effects = "loop", SideEffects()
+        self.metrics: list[Any] = []
+        self.padding_rows: dict[str, int] = {}
+        self._calls = -1  # in the latest forward pass
+        self._by_size: dict[frozenset[Hashable], set[Hashable]] = {}
+
+    def check(self, objective: Objective, samples: list[Any]) -> None:
+        """Learn the shapes of these fixed items, and try the loss on made-up ones. It raises what is wrong."""
+        runner = self.runner
+        start_lazy_layers(objective, self._loader.placeholder, 1)
+        caller = Caller(objective, private=True)
+        signature, example = runner.shapes.learn(caller, samples)
+        runner.example, self._signature = made_up_sample(example, Fill.VARIED), signature
+        self._state = KeptState(signature, runner.remarks)
+        with _refusing(), runner.batch(caller):
+            if (padded := runner.shapes.bucket_of(signature)) is not None and runner.asked != "loop":
+                self._signature = (
+                    padded if record(caller, padded, backward=lambda _: False).error is None else signature
+                )
+            if self._rehearse(caller).error is not None:  # A real item shows whether the loss itself is at fault.
+                list(runner.gradients([one_unit(0, caller.collate([example]), 1)]))
+            self._state.try_outliers(caller, runner.example, set(map(caller.state.name, self.effects.kept)))
+            self.padding_rows = padding_rows(objective.model, partial(_try_loss, caller, runner.example, 1))
+            groups = self._loader.groups
+            if groups is not None and not self._loader.singly and (rows := int(groups.sizes.max())) > runner.max_count:
+                refuse(group_size_problems(rows, caller.device, partial(_try_loss, caller, runner.example)))
+
+    @contextmanager
+    def batch(self, objective: Objective) -> Iterator[None]:
+        """Make the fixed call. Nothing that the loss can reach may be changed within this block."""
+        caller = Caller(objective, private=True)
+        with _refusing(), self.runner.batch(caller):
+            self._rehearse(caller)
+            yield
+
+    def gradients(self, batch: LogicalBatch, layout: dict[Hashable, int]) -> Iterator[MicroBatchGradients]:
+        """Those of a batch's units, a few at a time, each with its values for `layout`. Drop each before the next."""
+        self.runner.layout = layout
+        return self.runner.gradients(units for micro in batch.drain() for units in self._units(micro))
+
+    def _units(self, micro: MicroBatch) -> Iterator[Units | list[Units]]:
+        if isinstance(micro, RowByRow):
+            yield [units for piece in micro.pieces for units in self._units(piece)]  # type: ignore[misc]
+        else:
+            yield from (
+                cut_from_stack(micro)
+                if self._loader.stacks
+                else [one_unit(micro.positions[0], micro.batch, len(micro.positions))]
+            )
+
+    def _rehearse(self, caller: Caller) -> Recording:
+        runner, signature, model = self.runner, self._signature, caller.objective.model
+        self.metrics = caller.state.reach.metrics
+        recording, style = runner.programs.fixed(signature, replayed=runner.asked != "loop")
+        refuse_batch_norm(model, recording)
+        refuse(model_problems(model, recording.effects.changes, from_data=False))
+        expected: set[str] = set()
+        caller.inspect = lambda call: refuse_batch_norm(model, call) if isinstance(call, Recording) else None
+        self.method, self.effects = "loop", SideEffects()
+        if recording.error is None:
+            obstacle = None
+            if runner.asked != "loop":
+                obstacle = runner.programs.adopt(signature, recording, style).entry.obstacle
+                self.method = "graph" if obstacle is None and style.opaque else "loop"
+            sized = self._following_the_size(caller, recording, style)
+            self.effects = effects = sort_out(caller, signature, recording, style, sized, loop=self.method == "loop")
+            self._state.judge(caller, [*effects.withheld, *effects.stored], list(effects.stored))
+            expected = set(map(caller.state.name, recording.effects.changes))
+            self._remark(caller, recording)
+            if obstacle is not None:
+                runner.remarks.of_obstacle(obstacle)
+        caller.inspect = partial(self._inspect, caller, expected)
+        return recording
+
+    def _remark(self, caller: Caller, recording: Recording) -> None:
+        runner = self.runner
+        if (calls := len(recording.forward[1])) != self._calls:
+            self._calls = calls
+            runner.remarks.of_tape(recording.tape)
+            runner.remarks.of_loss(caller, calls, runner.example, runner.max_count)
+
+    def _inspect(self, caller: Caller, expected: set[str], call: Any) -> None:
+        """A change that the fixed call does not make depends on the sample."""
+        if isinstance(call, Recording):
+            refuse_batch_norm(caller.objective.model, call)
+        changes = call.effects.changes if isinstance(call, Recording) else call.changes
+        self._state.judge(caller, [change for change in changes if caller.state.name(change) not in expected])
+
+    def _following_the_size(self, caller: Caller, recording: Recording, style: Style) -> set[Hashable]:
+        """A count of rows would be that of the made-up sample. Two rows show which values are such counts."""
+        plain = [change for change in recording.effects.changes if change not in recording.from_sample]
+        topics = frozenset([*map(caller.state.name, plain), *recording.constants])
+        if topics and topics not in self._by_size and self.runner.max_count > 1:
+            self._by_size[topics] = set()
+            with suppress(RuntimeError):
+                signature = taken_apart(caller.collate([self.runner.example] * 2), 2)[0]
+                two = record(caller, signature, (), style, backward=lambda found: found.python_in_backward)
+                self._by_size[topics] = differences(caller, recording, two) if two.error is None else set()
+        return self._by_size.get(topics, set())
+
+
+def _try_loss(caller: Caller, example: Any, rows: int) -> Any:
+    """The loss of a made-up batch, or None if that fails."""
+    samples = [made_up_sample(example, Fill.USUAL) for _ in range(rows)]
+    with suppress(Exception), caller.calling():
+        return caller.objective.evaluate(collate(caller.objective.collate_fn, samples), rows)
+    return None
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except (SamplesMixError, MethodError) as error:
+        raise PrivacyError(str(error)) from None

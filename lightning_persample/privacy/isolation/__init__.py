@@ -1,1 +1,0 @@
-"""Keeping each sample's gradient, and the model's state, free of the other samples."""
