@@ -4,6 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from dp_accounting import get_epsilon_gaussian
 from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution, from_gaussian_mechanism
 from opacus.accountants import PRVAccountant, RDPAccountant
 from scipy.optimize import brentq
@@ -306,3 +307,8 @@ def test_calibration_on_a_large_dataset_meets_its_target_with_few_fine_grids():
 
     assert 2.99 < spent(_calibration.least_noise(spent, 3), 1 << 16) <= 3
     assert len({noise for noise, points in grids if points == 1 << 16}) <= 2
+
+
+def test_a_million_steps_cost_what_the_one_gaussian_that_they_add_up_to_does():
+    exact = get_epsilon_gaussian(1.0, 1e-5)
+    assert exact <= Ledger().after(1.0, 1000.0, 10**6).epsilon(1e-5) <= 1.01 * exact

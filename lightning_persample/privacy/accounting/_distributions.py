@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 _FINEST_SPACING = 2.0**-20
 _KEPT_BYTES = 128 << 20
+# Composing at once takes memory in proportion to the steps. Doubling trims the tails as it goes.
+_MOST_AT_ONCE = 1 << 18
 # Far below what the accountant sets aside for rounding.
 _NEGLIGIBLE = 1e-25
 
@@ -124,7 +126,9 @@ def composed(entries: tuple[Entry, ...], grid: Grid) -> "PrivacyLossDistribution
     """All `entries` together, as a binary tree, so that a change to one entry redoes only the path to it."""
     if len(entries) == 1:
         ((rate, noise, steps, _),) = entries
-        return one_step(rate, noise, grid).self_compose(steps)
+        return (
+            by_doubling(entries[0], grid) if steps > _MOST_AT_ONCE else one_step(rate, noise, grid).self_compose(steps)
+        )
     half = 1 << (len(entries) - 1).bit_length() - 1
     return composed(entries[:half], grid).compose(composed(entries[half:], grid))
 
