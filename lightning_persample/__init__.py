@@ -10,6 +10,7 @@ from lightning_persample.gradients.recording._samplers import register_grad_samp
 from lightning_persample.plugin._private import DifferentialPrivacy
 from lightning_persample.plugin._strategy import PerSampleStrategy
 from lightning_persample.plugin.observer._callback import PerSampleGradients
+from lightning_persample.privacy._audit import AuditResult, MembershipAudit
 from lightning_persample.privacy._batch_norm import replace_batch_norm
 from lightning_persample.privacy._draw import Draw
 from lightning_persample.privacy._errors import PrivacyError
@@ -22,8 +23,10 @@ from lightning_persample.privacy.study._report import StudyReport
 __version__ = _version("lightning-persample")
 
 __all__ = [
+    "AuditResult",
     "DifferentialPrivacy",
     "Draw",
+    "MembershipAudit",
     "PerSampleEngine",
     "PerSampleGradients",
     "PerSampleStrategy",
