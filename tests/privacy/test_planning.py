@@ -1,9 +1,13 @@
 import dataclasses
 import math
+import tracemalloc
 
+import numpy as np
 import pytest
+from scipy.signal import lfilter
 
 from lightning_persample import plan_privacy
+from lightning_persample.privacy.bands._coefficients import coefficients, running_error
 from tests.privacy.training import Module, fit, mlp, private, regression
 
 SETTINGS = {"dataset_size": 42, "expected_batch_size": 8, "delta": 1e-5}
@@ -43,3 +47,22 @@ def test_no_noise_and_a_billion_steps_are_planned_too():
 def test_bad_settings_are_named(changes, words):
     with pytest.raises(ValueError, match=words):
         plan_privacy(**SETTINGS | {"steps": 5, "target_epsilon": 1} | changes)
+
+
+@pytest.mark.parametrize(
+    "absurd", [{"epochs": 1e308}, {"epochs": 10**400}, {"epochs": 1e15}, {"expected_batch_size": 1e-320}], ids=range(4)
+)
+def test_an_absurd_value_gets_a_short_message(absurd):
+    usual = {"dataset_size": 60000, "expected_batch_size": 512, "delta": 1e-5, "epochs": 1, "target_epsilon": 3}
+    with pytest.raises(ValueError, match=r"^(epochs|steps|expected_batch_size).{10,120}$"):
+        plan_privacy(**usual | absurd)
+
+
+def test_the_error_of_a_long_run_with_bands_takes_little_memory():
+    steps = 1 << 20
+    response = lfilter([1], coefficients(8, steps), np.ones(steps))
+    assert running_error(8, steps) == pytest.approx(response**2 @ np.arange(steps, 0, -1) / steps, rel=1e-9)
+    tracemalloc.start()
+    error, peak = running_error(1, 10**9), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert error == pytest.approx(5e8) and peak < 1 << 25

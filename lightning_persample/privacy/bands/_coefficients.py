@@ -7,6 +7,7 @@ import numpy as np
 # Runs longer than this many times the bands have nearly the same best coefficients, and take longer to find them.
 _LONGEST_ROUNDS = 1024
 _LONGEST = 1 << 15
+_SETTLED = 1 << 18
 _ROUNDS_IF_UNKNOWN = 64
 # A schedule of the noise plans again at each step, and finds the coefficients cached if lengths are rounded.
 _LENGTH_DIGITS = 4
@@ -26,7 +27,15 @@ def coefficients(bands: int, steps: int | None) -> tuple[float, ...]:
 
 def running_error(bands: int, steps: int) -> float:
     """The variance of the running sum of unit noise, as a mean over `steps` steps. One band has `(steps + 1) / 2`."""
-    return _error_and_gradient(np.array(coefficients(bands, steps)), steps, gradient=False)[0]
+    from scipy.signal import lfilter
+
+    head = min(steps, _SETTLED)
+    response = lfilter([1], coefficients(bands, steps), np.ones(head))
+    # By then the response has settled at its limit, so the rest of the sum has a closed form.
+    rest = float(steps - head)
+    return float(
+        (response**2 @ (steps - np.arange(head, dtype=float)) + response[-1] ** 2 * rest * (rest + 1) / 2) / steps
+    )
 
 
 @lru_cache(maxsize=128)
@@ -49,14 +58,12 @@ def _optimized(bands: int, steps: int) -> tuple[float, ...]:
     return tuple((column * _NORM / np.linalg.norm(column)).tolist())
 
 
-def _error_and_gradient(column: np.ndarray, steps: int, *, gradient: bool = True) -> tuple[float, np.ndarray]:
+def _error_and_gradient(column: np.ndarray, steps: int) -> tuple[float, np.ndarray]:
     from scipy.signal import lfilter
 
     # What one step's independent noise adds to each later running sum, and the share of all sums that are so late.
     response = lfilter([1], column, np.ones(steps))
     weighted = response * np.arange(steps, 0, -1) / steps
     error = float(weighted @ response)
-    if not gradient:
-        return error, np.empty(0)
     backwards = lfilter([1], column, weighted[::-1])[::-1]
     return error, -2 * np.correlate(np.pad(backwards, (0, len(column) - 1)), response, "valid")
