@@ -19,6 +19,7 @@ PACKAGE = Path(lightning_persample.__file__).parent
 PUBLIC = {
     "": "DifferentialPrivacy Draw PerSampleEngine PerSampleGradients PerSampleStrategy PrivacyError PrivacyReport "
     "PrivacyPlan PrivateTraining SampleGradients count_parameters fmodule graph_parameters plan_privacy "
+    "AuditResult MembershipAudit "
     "PrivacyBudget StudyReport register_grad_sampler replace_batch_norm tensor_utils tracking",
     ".cli": "main",
     ".fmodule": "FModule average cos_sim dot element_wise_func exp from_vector get_module_from_model log normalize "
