@@ -86,6 +86,6 @@ class Mechanism:
             add_noise(noisy, COUNT_NOISE_RATIO * self.noise.multiplier, stream, secure=self.noise.secure)
         total.distribute()
 
-    def weights(self, squared_norms: Tensor) -> Tensor:
+    def weights(self, squared_norms: Tensor, names: Sequence[str] = ()) -> Tensor:
         """Each sample's weight in the released mean. The divisor is the draw's expected size, never its real one."""
-        return self.clipper.weights(squared_norms) / self.sampler.expected_size
+        return self.clipper.over(names).weights(squared_norms) / self.sampler.expected_size

@@ -1,9 +1,11 @@
 """What every clipping mode must keep to, and that a new one needs only its class."""
 
+import math
+
 import pytest
 import torch
 
-from lightning_persample.privacy._clipping import CLIPPERS, Clipper
+from lightning_persample.privacy._clipping import CLIPPERS, Clipper, PerLayer
 from tests.plugin.parts import Counter, loader, noiseless, trainer
 
 
@@ -34,3 +36,17 @@ def test_a_new_mode_is_one_class(request):
     assert model.weight.tolist() == pytest.approx([0.5 / 1.25**0.5 / 4] * 4)
     (resumed := noiseless(data, clipping="trial")).load_state_dict(dp.state_dict())
     assert "shrunk smoothly to an L2 norm under 0.5" in str(resumed.report())
+
+
+def test_each_layer_is_clipped_to_its_own_bound():
+    names = ["body.0.weight", "body.0.bias", "body.1.weight", "body.10.weight", "head.weight"]
+    bounds = {"body": 2.0, "body.1": 0.5, "body.0.bias": 0.1, "": 3.0}
+    squared = 10 ** (torch.rand(300, 5, dtype=torch.float64) * 8 - 4)
+    squared[0], squared[1, 3] = 0, torch.nan
+    clipper = PerLayer(math.hypot(*bounds.values()), tuple(bounds.items()))
+    assert clipper.problems(names, names) == []
+    weights = clipper.over(names).weights(squared)
+    assert not weights[1].any() and weights.isfinite().all()
+    for columns, bound in zip([[0, 3], [2], [1], [4]], bounds.values(), strict=True):
+        norms, clipped = (each[2:, columns].sum(1).sqrt() for each in (squared, weights.square() * squared))
+        torch.testing.assert_close(clipped, norms.clamp(max=bound))
