@@ -9,13 +9,13 @@ from unittest import mock
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from lightning_persample.gradients._passes import Passes
+from lightning_persample.privacy.isolation._traced_passes import TracedPasses
 
 from benchmarks.harness import WARM_UP, Stopwatch, fit, private, workload
 from benchmarks.speed import ORDINARY, Table, set_up
 from benchmarks.turns import turns
 from benchmarks.workloads import WORKLOADS
-from lightning_persample.gradients._passes import Passes
-from lightning_persample.privacy.isolation._traced_passes import TracedPasses
 
 BANDS = 16
 GROUP_SIZES = (1, 2, 3, 4, 6)

@@ -279,3 +279,8 @@ def summed_states(metric: Any) -> dict[str, Tensor] | None:
     sums = all(each is dim_zero_sum for each in metric._reductions.values())
     tensors = all(isinstance(each, Tensor) for each in metric._defaults.values())
     return metric._defaults if metric._defaults and sums and tensors else None
+
+
+def keywords_for(metric: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Those of the keywords that the metric's `update` takes."""
+    return metric._filter_kwargs(**keywords)

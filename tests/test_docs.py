@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 import pytest
+from lightning_persample.gradients.graph import _walk
 
 from lightning_persample.gradients import _engine
-from lightning_persample.gradients.graph import _walk
 from lightning_persample.privacy import _clipping, _training
 
 ROOT = Path(__file__).parents[1]

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
 from lightning_persample import _torch
-from lightning_persample._patch import patch_attributes
+from lightning_persample._patch import patch_attributes, patch_method
 from lightning_persample.gradients._objective import report
 
 METRIC = "metric"
@@ -20,6 +20,7 @@ METRIC = "metric"
 def metrics_by_sample(metrics: Sequence[Metric], placeholder: Callable[[], Any] | None) -> Iterator[None]:
     """While a call is recorded, `placeholder()` is the value of a metric that keeps lists, such as AUROC."""
     with ExitStack() as stack:
+        stack.enter_context(patch_method(MetricCollection, "update", _update_each))
         for number, metric in enumerate(metrics):
             patches: dict[str, Any] = {}
             if (defaults := _torch.summed_states(metric)) is not None:
@@ -30,6 +31,12 @@ def metrics_by_sample(metrics: Sequence[Metric], placeholder: Callable[[], Any] 
                 patches["validate_args"] = False  # Its checks read the labels, and would need a program for each.
             stack.enter_context(patch_attributes(metric, **patches))
         yield
+
+
+def _update_each(collection: MetricCollection, *args: Any, **kwargs: Any) -> None:
+    """A collection would merge for good the metrics whose states happen to be equal on a made-up sample."""
+    for metric in collection.values(copy_state=False):
+        metric.update(*args, **_torch.keywords_for(metric, kwargs))
 
 
 def _update(number: int, metric: Metric, update: Any, defaults: dict[str, Tensor], *args: Any, **kwargs: Any) -> None:

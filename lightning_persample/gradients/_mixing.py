@@ -89,14 +89,15 @@ def is_a_sum(objective: Objective, example: Any) -> bool:
 
 
 def _loss(caller: Caller, samples: list[Any], seed: int, mode: Any = None) -> tuple[Tensor | None, bool]:
-    """The loss under fixed draws, and whether NumPy or `random` drew."""
+    """The loss under fixed draws, and whether the collate function, NumPy or `random` drew."""
     with caller.calling():
         torch.manual_seed(seed), np.random.seed(seed), random.seed(seed)
         generators = GeneratorStates()
         with mode or nullcontext():
             batch = collate(caller.objective.collate_fn, list(map(copied, samples)))
+            tossed = generators.drew()
             loss = caller.objective.evaluate(batch, len(samples))
-        return None if loss is None else loss.detach(), generators.drew_outside_torch()
+        return None if loss is None else loss.detach(), tossed or generators.drew_outside_torch()
 
 
 def _is_additive(corners: Sequence[Tensor], dtype: torch.dtype, size: Any = None) -> bool:

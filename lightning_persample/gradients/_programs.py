@@ -129,7 +129,9 @@ class Programs:
 
         return record(self._caller, signature, answers, style, backward=backward, scale=scale)
 
-    def _bind(self, signature: Signature, scale: float, recording: Recording, style: Style) -> Bound:
+    def _bind(
+        self, signature: Signature, scale: float, recording: Recording, style: Style, again: bool = False
+    ) -> Bound:
         tape = recording.tape
         key = signature, scale, tuple(tape.answers)
         entry = self._entries.get(key)
@@ -144,6 +146,10 @@ class Programs:
             stopped = recording.obstacle is not None
         if entry is None or not same or (stopped and entry.obstacle is None):
             entry = self._new_entry(signature, scale, recording, style)
+            if entry.obstacle is _UNSEEN and not again:  # The first call may only have filled a library's cache.
+                return self._bind(
+                    signature, scale, record(self._caller, signature, key[2], style, scale=scale), style, True
+                )
             entry.reported = recording.outputs, whole
             self._keep(key, entry)
         bound = Bound(entry, entry.backward_only | tape.outside, recording.constants, recording.rules)

@@ -4,7 +4,9 @@ Putting it back changes what the code computes if a later call would have read i
 meant something else. Any other such state is withheld, and named once.
 """
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,6 +26,7 @@ from lightning_persample.gradients.recording._recording import Recording, Style,
 from lightning_persample.model._index import ModelIndex
 from lightning_persample.privacy._batch_norm import batch_norm_problems
 from lightning_persample.privacy._errors import refuse, some
+from lightning_persample.privacy._side_effects import differences
 
 THAWED = (
     "is frozen or thawed in the middle of a step, after the step's noise was drawn. "
@@ -37,6 +40,7 @@ _KEPT = (
     "What {} gives for a sample depends on the samples before it, through {}, so one item could move the gradients of "
     "many. Keep no running statistic or queue there: take such values from public data."
 )
+_BOTH_SIGNS = Fill.VARIED, Fill.NEGATIVE
 _PLAIN = Style(Fill.VARIED, numbers=False, opaque=False)
 
 
@@ -45,17 +49,18 @@ class KeptState:
 
     def __init__(self, signature: Signature, remarks: Remarks) -> None:
         self._signature, self._remarks = signature, remarks
-        self._judged: set[str] = set()
+        self._judged: set[tuple[str, int]] = set()
 
     def judge(self, caller: Caller, changes: Sequence[Change], quietly: Sequence[Change] = ()) -> None:
         """Refuse these changes, or say that they are withheld, unless they are among those that get noisy values."""
-        changes = [change for change in changes if not (isinstance(change.holder, Tensor) and change.key == "grad")]
-        if not (new := {caller.state.name(change): change for change in changes}.keys() - self._judged):
+        changes = _without_gradients(changes)
+        # A greatest value so far may matter only once it has grown.
+        sizes = (math.frexp(each.after)[1] if type(each.after) in (int, float) else 0 for each in changes)
+        if (places := set(zip(map(caller.state.name, changes), sizes, strict=True))) <= self._judged:
             return
-        refuse(model_problems(caller.objective.model, changes))
-        if self._reach_the_loss(caller, changes):
-            refuse([_KEPT.format("the loss", some(sorted(new)))])
-        self._judged |= new
+        self._refuse(caller, changes)
+        new = {name for name, _ in places} - {name for name, _ in self._judged}
+        self._judged |= places
         named = {caller.state.name(change) for change in changes if change not in quietly} & new
         if named := {name for name in named if not _of_a_metric(name, caller.state.reach.metrics)}:
             self._remarks.say(
@@ -64,48 +69,58 @@ class KeptState:
                 "put back after each call. Scalars that the step logs, returns or appends to a list get noisy means.",
             )
 
-    def try_outliers(self, caller: Caller, example: Any, expected: set[str]) -> None:
+    def try_outliers(self, caller: Caller, example: Any) -> None:
         """A running maximum moves only for a rare item, so give the code a huge made-up one before it meets any."""
         before, huge = self._measure(caller), self._measure(caller, Fill.HUGE)
-        self.judge(caller, [each for each in huge.effects.changes if caller.state.name(each) not in expected])
+        varying = differences(caller, huge, before)
+        changes = [
+            each for each in huge.effects.changes if each in huge.from_sample or caller.state.name(each) in varying
+        ]
+        self._refuse(caller, _without_gradients(changes))
         after = self._measure(caller)
         if _differ(before, after) and not _differ(after, self._measure(caller)):
             refuse([_KEPT.format("the loss", "state outside Python's objects, which cannot be put back")])
         if not stacks(caller.objective.collate_fn):
             self._try_collate(caller, example)
 
+    def _refuse(self, caller: Caller, changes: Sequence[Change]) -> None:
+        refuse(model_problems(caller.objective.model, changes))
+        if changes and any(self._reach_the_loss(caller, changes, fill) for fill in _BOTH_SIGNS):
+            refuse([_KEPT.format("the loss", some(sorted(set(map(caller.state.name, changes)))))])
+
     def _try_collate(self, caller: Caller, example: Any) -> None:
-        function = caller.objective.collate_fn
-        try:
-            with caller.calling() as huge:
-                collate(function, [made_up_sample(example, Fill.HUGE)])
-            if not huge.changes:
-                return
-            usual, again = (caller.collate([made_up_sample(example, Fill.VARIED)]) for _ in range(2))
-            with caller.calling():
-                for change in huge.changes:
+        def collated(fill: Fill, changes: Sequence[Change] = ()) -> tuple[Any, list[Change]]:
+            with caller.calling() as effects:
+                for change in changes:
                     change.redo()
-                after = collate(function, [made_up_sample(example, Fill.VARIED)])
+                return collate(caller.objective.collate_fn, [made_up_sample(example, fill)]), effects.changes
+
+        try:
+            changes = collated(Fill.HUGE)[1]
+            found = [[collated(fill, each)[0] for each in ((), (), changes)] for fill in _BOTH_SIGNS if changes]
         except RuntimeError:  # Not every collate function takes made-up data.
             return
-        if same_leaves(usual, again) and not same_leaves(usual, after):
-            refuse([_KEPT.format("the collate function", some([caller.state.name(each) for each in huge.changes]))])
+        if any(same_leaves(usual, again) and not same_leaves(usual, after) for usual, again, after in found):
+            refuse([_KEPT.format("the collate function", some(list(map(caller.state.name, changes))))])
 
-    def _reach_the_loss(self, caller: Caller, changes: Sequence[Change]) -> bool:
-        def redo(factor: float) -> None:
+    def _reach_the_loss(self, caller: Caller, changes: Sequence[Change], fill: Fill) -> bool:
+        """Whether a made-up sample's loss is another after these changes, or after them with far larger values."""
+
+        def redo(inflated: bool) -> None:
             for change in changes:
                 change.redo()
-            held = reach([change.appended or change.after for change in changes if change.after is not None])
-            written = [change.holder for change in changes if isinstance(change.holder, Tensor)]
-            numbers = [each.tensor for each in held.ours if type(each) is Number]
-            for tensor in (*held.tensors, *written, *numbers) if factor != 1 else ():
-                if id(tensor) not in known or any(tensor is each for each in written):
-                    tensor.data.mul_(factor).add_(factor) if tensor.is_floating_point() else None
+            held = reach([change.appended or change.after for change in changes])
+            tensors = [tensor for tensor in held.tensors if id(tensor) not in known]
+            tensors += [change.holder for change in changes if isinstance(change.holder, Tensor)]
+            tensors += [each.tensor for each in held.ours if type(each) is Number]
+            for tensor in tensors if inflated else ():
+                if tensor.is_floating_point():
+                    tensor.data.mul_(1000).add_(1000)
 
-        known, usual = set(map(id, caller.state.reach.tensors)), self._measure(caller)
-        if usual.error is not None or _differ(usual, self._measure(caller)):
+        known, usual = set(map(id, caller.state.reach.tensors)), self._measure(caller, fill)
+        if usual.error is not None or _differ(usual, self._measure(caller, fill)):
             return False
-        return any(_differ(usual, self._measure(caller, before=lambda f=factor: redo(f))) for factor in (1, 1000))
+        return any(_differ(usual, self._measure(caller, fill, partial(redo, each))) for each in (False, True))
 
     def _measure(self, caller: Caller, fill: Fill = Fill.VARIED, before: Any = None) -> Recording:
         def backward(found: Recording) -> bool:
@@ -113,6 +128,10 @@ class KeptState:
 
         style = _PLAIN._replace(fill=fill)
         return record(caller, self._signature, (), style, backward=backward, floats=None, measure=True, before=before)
+
+
+def _without_gradients(changes: Sequence[Change]) -> list[Change]:
+    return [change for change in changes if not (isinstance(change.holder, Tensor) and change.key == "grad")]
 
 
 def _differ(one: Recording, other: Recording) -> bool:
@@ -152,6 +171,6 @@ def refuse_batch_norm(model: nn.Module, recording: Recording) -> None:
         reached = [
             (path, each)
             for path, each in norms
-            if id(each.weight if each.running_mean is None else each.running_mean) in marks
+            if id(each.weight if each.running_mean is None else each.running_mean) in marks or recording.error
         ]
         refuse(batch_norm_problems(reached) or ["F.batch_norm with training=True mixes the samples. Use F.group_norm."])

@@ -16,6 +16,7 @@ from lightning_persample.gradients._errors import MethodError, SamplesMixError
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients._runner import Runner
 from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
+from lightning_persample.gradients.loop._changes import Change
 from lightning_persample.gradients.recording._recording import Recording, Style, record
 from lightning_persample.privacy._errors import PrivacyError, refuse
 from lightning_persample.privacy._kept_state import KeptState, model_problems, refuse_batch_norm
@@ -58,7 +59,7 @@ class GradientSource:
                 )
             if self._rehearse(caller).error is not None:  # A real item shows whether the loss itself is at fault.
                 list(runner.gradients([one_unit(0, caller.collate([example]), 1)]))
-            self._state.try_outliers(caller, runner.example, set(map(caller.state.name, self.effects.kept)))
+            self._state.try_outliers(caller, runner.example)
             self.padding_rows = padding_rows(objective.model, partial(_try_loss, caller, runner.example, 1))
             groups = self._loader.groups
             if groups is not None and not self._loader.singly and (rows := int(groups.sizes.max())) > runner.max_count:
@@ -93,7 +94,7 @@ class GradientSource:
         recording, style = runner.programs.fixed(signature, replayed=runner.asked != "loop")
         refuse_batch_norm(model, recording)
         refuse(model_problems(model, recording.effects.changes, from_data=False))
-        expected: set[str] = set()
+        expected: dict[str, Any] = {}
         caller.inspect = lambda call: refuse_batch_norm(model, call) if isinstance(call, Recording) else None
         self.method, self.effects = "loop", SideEffects()
         if recording.error is None:
@@ -104,7 +105,7 @@ class GradientSource:
             sized = self._following_the_size(caller, recording, style)
             self.effects = effects = sort_out(caller, signature, recording, style, sized, loop=self.method == "loop")
             self._state.judge(caller, [*effects.withheld, *effects.stored], list(effects.stored))
-            expected = set(map(caller.state.name, recording.effects.changes))
+            expected = {caller.state.name(change): change.after for change in recording.effects.changes}
             self._remark(caller, recording)
             if obstacle is not None:
                 runner.remarks.of_obstacle(obstacle)
@@ -118,12 +119,19 @@ class GradientSource:
             runner.remarks.of_tape(recording.tape)
             runner.remarks.of_loss(caller, calls, runner.example, runner.max_count)
 
-    def _inspect(self, caller: Caller, expected: set[str], call: Any) -> None:
-        """A change that the fixed call does not make depends on the sample."""
+    def _inspect(self, caller: Caller, expected: dict[str, Any], call: Any) -> None:
+        """A change that the fixed call does not make, or makes with another number, depends on the sample."""
+
+        def is_expected(change: Change) -> bool:
+            usual = expected.get(caller.state.name(change), change)
+            return usual is not change and (
+                type(usual) not in (int, float) or type(change.after) is not type(usual) or change.after == usual
+            )
+
         if isinstance(call, Recording):
             refuse_batch_norm(caller.objective.model, call)
         changes = call.effects.changes if isinstance(call, Recording) else call.changes
-        self._state.judge(caller, [change for change in changes if caller.state.name(change) not in expected])
+        self._state.judge(caller, [change for change in changes if not is_expected(change)])
 
     def _following_the_size(self, caller: Caller, recording: Recording, style: Style) -> set[Hashable]:
         """A count of rows would be that of the made-up sample. Two rows show which values are such counts."""

@@ -1,7 +1,7 @@
 """Small models of the kinds that break per-sample gradient tools.
 
 Each case returns a model, a loss over a collated batch, samples and a collate
-function. `fast` says whether it runs on the graph method.
+function.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,6 @@ class Case:
     loss_fn: Callable
     samples: list
     collate_fn: Callable | None = None
-    fast: bool = True
 
     def __post_init__(self):
         if DEVICE != "cpu":
@@ -88,11 +87,11 @@ def listed(samples):
     return list(inputs), torch.tensor(labels)
 
 
-def classifier(model, samples, collate_fn=None, fast=True, **loss_options):
+def classifier(model, samples, collate_fn=None, **loss_options):
     def loss_fn(batch):
         return F.cross_entropy(model(*batch[:-1]), batch[-1], **loss_options)
 
-    return Case(model, loss_fn, samples, collate_fn, fast)
+    return Case(model, loss_fn, samples, collate_fn)
 
 
 def head(features):
@@ -272,7 +271,7 @@ def activation_checkpointing():
 @case
 def reentrant_activation_checkpointing():
     model = Net(lambda m, x: checkpoint(m.body, m.first(x), use_reentrant=True), first=nn.Linear(5, 5), body=mlp())
-    return classifier(model, labelled(5), fast=False)
+    return classifier(model, labelled(5))
 
 
 # How the loss treats the batch
@@ -315,7 +314,7 @@ def pooling_that_sees_the_padding():
 @case
 def samples_mixed_by_a_batch_mean():
     model = Net(lambda m, x: m.body(x - 0.5 * x.mean(0)), body=mlp())
-    return classifier(model, labelled(5), fast=False)
+    return classifier(model, labelled(5))
 
 
 @case

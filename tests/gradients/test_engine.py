@@ -22,22 +22,22 @@ def row(table, name):
 def test_explain_says_how_each_parameter_is_handled():
     case = CASES["unused_head_and_frozen_weight"]()
     engine = engine_for(case)
-    assert "no batch has been checked" in row(engine.explain(), "body.2.weight")
+    assert "no step has been recorded" in row(engine.explain(), "body.2.weight")
     engine(case.samples)
     table = engine.explain()
     assert table.startswith("Method: graph")
     assert "frozen" in row(table, "body.0.weight")
-    assert "factored" in row(table, "body.2.weight") and "rule for AddmmBackward0" in row(table, "body.2.weight")
+    assert "factored" in row(table, "body.2.weight") and "from mm" in row(table, "body.2.weight")
     assert "not used" in row(table, "spare.bias")
 
 
 def test_explain_names_the_cause_of_a_fall_back_and_the_fix():
-    case = CASES["reentrant_activation_checkpointing"]()
+    case = classifier(Net(lambda m, x: m.body(torch.from_numpy(x.cpu().numpy()).to(x)), body=mlp()), labelled(5))
     engine = engine_for(case)
-    with pytest.warns(UserWarning, match="reentrant"):
+    with pytest.warns(UserWarning, match=r"numpy\(\), at .*test_engine.py:\d+.*torch's own operators"):
         engine(case.samples)
-    assert "loop, because reentrant" in engine.explain() and "use_reentrant=False" in engine.explain()
-    with pytest.raises(RuntimeError, match=r'method="graph" cannot be used: reentrant'):
+    assert "loop, because the values" in engine.explain() and "To restore the graph method" in engine.explain()
+    with pytest.raises(RuntimeError, match=r'method="graph" cannot be used: the values'):
         engine_for(case, method="graph")(case.samples)
 
 

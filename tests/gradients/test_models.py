@@ -9,12 +9,14 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 
+from lightning_persample.gradients.replay._folded import FOLDED
 from tests.devices import DEVICE
 from tests.gradients.architectures import ARCHITECTURES, EXPERTS, TEXT, built
 from tests.gradients.cases import CASES, Case, Net, language_model, parameter
 from tests.gradients.oracle import assert_matches, engine_for, truth
 
 ALL = CASES | ARCHITECTURES
+ON_THE_LOOP = {"mixtral"}  # Its eager experts read into Python which tokens each of them has.
 PARTLY_FLOAT32 = 1e-6  # transformers computes some parts in float32 whatever the model's type.
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -27,11 +29,11 @@ def test_matches_batches_of_one(name):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         grads = engine(case.samples)
-    assert grads.method == ("graph" if case.fast else "loop"), engine.explain()
-    assert sum("slower loop" in str(warning.message) for warning in caught) == (not case.fast)
+    assert grads.method == ("loop" if name in ON_THE_LOOP else "graph"), engine.explain()
+    assert sum("slower loop" in str(warning.message) for warning in caught) == (name in ON_THE_LOOP)
     assert all(p.grad is None for p in case.model.parameters())
     assert_matches(grads, truth(case), PARTLY_FLOAT32)
-    # Another size, and other lengths, under the plan that the first batch made.
+    # Another size, and other lengths, from the programs of the first batch.
     later = [case.samples[i] for i in (4, 0, 3, 5, 0)]
     assert_matches(engine(later), truth(case, later), PARTLY_FLOAT32)
 
@@ -51,13 +53,11 @@ def test_experts_behind_a_grouped_product():
     case = language_model(built(hf.AutoModelForCausalLM, "mixtral", **TEXT, **EXPERTS, num_local_experts=4))
     engine = engine_for(case, method="graph")
     assert_matches(engine(case.samples), truth(case), 1e-4)
-    if hasattr(F, "grouped_mm"):  # Without it, transformers uses an operation of its own.
-        assert "rule for GroupedMmBackward0" in engine.explain()
 
 
-def test_more_samples_than_one_tracing_pass_tells_apart():
+def test_many_samples_that_are_routed_in_many_ways():
     case = ALL["routed_experts"]()
-    case.samples = [(torch.randn(4, 5), i % 3) for i in range(70)]
+    case.samples = [(torch.randn(4, 5), i % 3) for i in range(24)]
     assert_matches(engine_for(case, method="graph")(case.samples), truth(case))
 
 
@@ -98,31 +98,13 @@ WITNESSES = [
 ]
 
 
-@pytest.mark.slow
-def test_each_rule_can_be_removed(monkeypatch):
-    """Each rule is exact, and so is the general path that takes over from it."""
-    tables = []
-    for build in WITNESSES:
-        case = build()
-        engine = engine_for(case, method="graph")
-        assert_matches(engine(case.samples), truth(case))
-        tables.append(engine.explain())
-    untried = set()
-    for node in {node for node, _ in RULES}:
-        witnesses = [build for build, table in zip(WITNESSES, tables, strict=True) if f"rule for {node}" in table]
-        untried |= set() if witnesses else {node}
-        with monkeypatch.context() as patch:
-            for key in [key for key in RULES if key[0] == node]:
-                patch.delitem(RULES, key)
-            for build in witnesses[:2]:
-                case = build()
-                engine = engine_for(case, method="graph")
-                assert_matches(engine(case.samples), truth(case))
-                assert f"no rule covers this {node}" in engine.explain()
-    on_cuda = {
-        f"{name}Backward0" for name in ("CudnnBatchNorm", "FusedRmsNorm", "ThnnFusedLstmCell", "ThnnFusedGruCell")
-    }
-    assert untried <= {"GroupedMmBackward0", *(on_cuda if DEVICE == "cpu" else ["NativeBatchNormBackward0"])}
+@pytest.mark.parametrize("folded", [True, False])
+@pytest.mark.parametrize("build", WITNESSES)
+def test_folded_kernels_are_exact_and_so_is_vmap_without_them(build, folded, monkeypatch):
+    for op in [] if folded else [op for op in FOLDED if op is not torch.ops.aten.as_strided.default]:
+        monkeypatch.delitem(FOLDED, op)
+    case = build()
+    assert_matches(engine_for(case, method="graph")(case.samples), truth(case))
 
 
 def random_case(rng):

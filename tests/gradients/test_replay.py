@@ -1,4 +1,4 @@
-"""A graph that is wired like an earlier one is exact too, whatever else has changed, and so are layers in groups."""
+"""A program is never stale, whatever has changed since it was recorded, and equal layers are exact in one stack."""
 
 import pytest
 import torch
@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-from lightning_persample.gradients.graph import _groups
 from tests.gradients.cases import Case, Net, parameter
 from tests.gradients.oracle import assert_matches, engine_for, truth
 
@@ -44,13 +43,8 @@ def test_the_same_wiring_with_other_arguments(name):
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
-@pytest.mark.parametrize("small", [0, 100, 2**15])
-def test_equal_layers_and_repeated_layers(monkeypatch, small, batch_first):
-    """With room for none of the uses to wait, for a few at a time, and for all."""
-    for limit in "_SMALL_ON_A_CPU", "_SMALL_ON_A_DEVICE":
-        monkeypatch.setattr(_groups, limit, small)
-    monkeypatch.setattr(_groups, "_MOST_WAITING", 4)
-
+@pytest.mark.parametrize("rows", [1, 2])
+def test_equal_layers_and_repeated_layers(rows, batch_first):
     def forward(m, x):
         x = x if batch_first else x.transpose(0, 1).contiguous()
         for block in m.blocks:
@@ -59,7 +53,7 @@ def test_equal_layers_and_repeated_layers(monkeypatch, small, batch_first):
 
     blocks = nn.ModuleList(nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 6)) for _ in range(5))
     blocks[2][1].weight.requires_grad_(False)
-    case = case_of(Net(forward, blocks=blocks, again=nn.Linear(6, 6)), 2, 6)
+    case = case_of(Net(forward, blocks=blocks, again=nn.Linear(6, 6)), rows, 6)
     engine = engine_for(case, method="graph")
     for samples in case.samples, case.samples[:3], case.samples:
         assert_matches(engine(samples), truth(case, samples))
@@ -78,9 +72,7 @@ def test_one_of_several_equal_layers_loses_its_digits():
     assert_matches(engine_for(case, method="graph")(case.samples), truth(case), 1e-3)
 
 
-def test_an_operation_with_another_overload_in_a_check():
-    """Under a dispatch mode, CTC with its lengths in tensors records another node."""
-
+def test_ctc_with_its_lengths_in_tensors_takes_the_loop():
     def collate(samples):
         frames, labels = zip(*samples, strict=True)
         lengths = [torch.tensor([*map(len, each)]) for each in (frames, labels)]
@@ -91,6 +83,7 @@ def test_an_operation_with_another_overload_in_a_check():
     case = Case(model, lambda batch: F.ctc_loss(model(batch[0]).log_softmax(-1), *batch[1:]), samples, collate)
     if not model.weight.is_cpu:
         pytest.skip("the stand-in has no CTC kernel for lengths on the device")
-    grads = engine_for(case)(samples)
-    assert grads.method == "graph"
+    with pytest.warns(UserWarning, match="ctc_loss reads the sample's lengths"):
+        grads = engine_for(case)(samples)
+    assert grads.method == "loop"
     assert_matches(grads, truth(case))

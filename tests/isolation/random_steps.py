@@ -7,6 +7,7 @@ import logging
 import random
 import sys
 from collections import Counter, deque
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -61,29 +62,152 @@ def _written_through_a_view(x, state):
     return x * scale[1]
 
 
+class _Slots:
+    __slots__ = ("value",)
+
+
+_GLOBAL = {}
+_top = 0.0
+
+
+def _in_a_dict():
+    table = {"top": 0.0}
+    return lambda: table["top"], lambda value: table.update(top=value)
+
+
+def _in_a_closure():
+    top = 0.0
+
+    def write(value):
+        nonlocal top
+        top = value
+
+    return lambda: top, write
+
+
+def _in_a_global():
+    def write(value):
+        global _top
+        _top = value
+
+    write(0.0)
+    return lambda: _top, write
+
+
+def _in_a_global_table():
+    _GLOBAL.clear()
+    return lambda: _GLOBAL.get("top", 0.0), lambda value: _GLOBAL.update(top=value)
+
+
+def _on_a_class():
+    kind = type("Statistics", (), {"top": 0.0, "__module__": __name__})
+    return lambda: kind().top, lambda value: setattr(kind, "top", value)
+
+
+def _on_a_function():
+    def read():
+        return read.top
+
+    read.top = 0.0
+    return read, lambda value: setattr(read, "top", value)
+
+
+def _in_a_default_argument():
+    def both(value=None, kept=[0.0]):  # noqa: B006
+        kept += [] if value is None else [value]
+        return kept[-1]
+
+    return both, both
+
+
+def _in_slots():
+    holder = _Slots()
+    return lambda: getattr(holder, "value", 0.0), lambda value: setattr(holder, "value", value)
+
+
+def _in_a_queue():
+    recent = deque([0.0], maxlen=2)
+    return lambda: recent[-1], recent.append
+
+
+def _in_a_set():
+    seen = {0.0}
+    return lambda: max(seen), seen.add
+
+
+def _in_a_long_list():
+    table = [0.0] * 20_000
+    return lambda: table[-7], lambda value: table.__setitem__(-7, value)
+
+
+def _in_an_array():
+    nested = [(np.zeros(9)[2:5],)]
+    return lambda: float(nested[0][0][1]), lambda value: nested[0][0].fill(value)
+
+
+def _in_a_tensor(size):
+    tensor = torch.zeros(size, dtype=torch.float64)
+    return lambda: float(tensor[0]), lambda value: tensor.data[:1].fill_(value)
+
+
+def _in_a_cache():
+    pending = []
+
+    @lru_cache
+    def first(_):
+        return pending[-1]
+
+    def write(value):
+        pending.append(value)
+        first("top")
+        pending.clear()
+
+    return lambda: first("top") if first.cache_info().currsize else 0.0, write
+
+
+HIDING_PLACES = [
+    *(_in_a_dict, _in_a_closure, _in_a_global, _in_a_global_table, _on_a_class, _on_a_function, _in_a_default_argument),
+    *(_in_slots, _in_a_queue, _in_a_set, _in_a_long_list, _in_an_array, _in_a_cache),
+    *(partial(_in_a_tensor, size) for size in (1, 2**20 + 1)),
+]
+
+
 def _running_maximum(x, state):
-    state["top"] = max(state.get("top", RARE), x.abs().max().item())
-    return x * (RARE / state["top"])
+    read, write = state
+    if (excess := _excess(x).max().item()) > read():
+        write(excess)
+    return x * RARE / (RARE + read())
 
 
-def _kept_tensor(x, state):
-    shifted = x - state.get("shift", 0)
-    state["shift"] = state.get("shift", 0) + _excess(x).sum().detach()
+def _by_numpy(x, state):
+    read, write = state
+    shifted = x + read()
+    if (excess := float(_excess(x).detach().cpu().numpy().max())) > 0:
+        write(excess)
     return shifted
 
 
-def _previous_call(x, state):
-    recent = state.setdefault("recent", deque([False], maxlen=1))
-    flipped = -x if recent[0] else x
-    recent.append(float(x.abs().max()) > RARE)
-    return flipped
+def _in_a_narrow_band(x, state):
+    """No made-up sample sets it off, so it is never refused in advance."""
+    read, write = state
+    if ((x > 3 * RARE) & (x < 5 * RARE)).any():
+        write(1.0)
+    return -x if read() else x
 
 
-def _array_in_place(x, state):
-    total = state.setdefault("total", np.zeros(1, np.float32))
-    shifted = x + torch.from_numpy(total).to(x.device)
-    total += _excess(x).sum().item()
-    return shifted
+class _KeepsInItsBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight, x, state):
+        ctx.x, ctx.state = x, state
+        return weight.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        read, write = ctx.state
+        earlier = read()
+        if (ctx.x > RARE).any():
+            write(1.0)
+        return grad * (1 - 2 * earlier), None, None
 
 
 # Each leaves ordinary rows as they are, unless the planted item is, or was, among them.
@@ -120,7 +244,8 @@ INTERACTIONS = {
         lambda x, _: -x if _excess(x).sum() > 0 else x,
         lambda x, _: -x if (x > RARE).nonzero().numel() else x,
     ],
-    "kept state": [_running_maximum, _kept_tensor, _previous_call, _array_in_place],
+    "kept state": [_running_maximum, _by_numpy, _in_a_narrow_band],
+    "state in a backward pass": [lambda x, _: x],
 }
 
 
@@ -128,19 +253,23 @@ def make(seed, interacts=True):
     """The step, its items, the planted item and its place, the options of the fit, and a description."""
     rng = random.Random(seed)
     layers, loss = rng.choices(LAYERS, k=rng.randint(1, 3)), rng.choice(LOSSES)
-    kind, place = rng.choice(list(INTERACTIONS)), rng.choice(["step", "step", "collate", "hook"])
+    kind, place = (
+        rng.choice([*INTERACTIONS, "kept state", "kept state"]),
+        rng.choice(["step", "step", "collate", "hook"]),
+    )
     number = rng.randrange(len(INTERACTIONS[kind]))
     items = rows(count=rng.randint(20, 28))
     planted = torch.zeros(WIDTH).index_fill(0, torch.tensor(rng.randrange(WIDTH)), 4 * RARE), 0
-    method = rng.choice(["auto", "auto", "loop"]) if kind == "kept state" else "auto"
+    method = rng.choice(["auto", "auto", "loop"]) if "state" in kind else "auto"
     options = dict(batch_size=rng.choice([6, 12, 32]), method=method if interacts else "auto", at=rng.randint(0, 20))
-    state = {}  # It lives outside the model, and each fit starts afresh.
+    hiding_place = rng.choice(HIDING_PLACES)
+    state = []  # It lives outside the model, and each fit starts afresh.
 
     def changed(x, here):
         return INTERACTIONS[kind][number](x, state) if interacts and here == place else x
 
     def body():
-        state.clear()
+        state[:] = hiding_place()
         return nn.Sequential(nn.Linear(WIDTH, 16), *(layer() for layer in layers), nn.Tanh())
 
     def collate(samples):
@@ -152,11 +281,19 @@ def make(seed, interacts=True):
         options["collate"] = lambda model: collate
     if place == "hook":
         options["transfer"] = lambda model, batch: (changed(batch[0], "hook"), batch[1])
-    return lambda m, x, y: loss(m(changed(x, "step")), y), items, planted, options, f"{kind} ({number}) in the {place}"
+
+    def step(m, x, y):
+        scores = m(changed(x, "step"))
+        if interacts and kind == "state in a backward pass":
+            scores = _KeepsInItsBackward.apply(scores, x, state)
+        return loss(scores, y)
+
+    where = f", kept {getattr(hiding_place, 'func', hiding_place).__name__}" if "state" in kind else ""
+    return step, items, planted, options, f"{kind} ({number}) in the {place}{where}"
 
 
 def outcome(seed):
-    """`"refused"` or `"bounded"`. It fails if the bound does, or if the step without the interaction is not traced."""
+    """`"refused"` or `"bounded"`. It fails if the bound does, or if the step without the interaction is not recorded."""
     step, items, planted, options, description = make(seed, interacts=False)
     parts = {name: options[name] for name in ("body", "collate", "transfer") if name in options}
     others, own = by_hand(step, items, **parts), by_hand(step, [planted], **parts)

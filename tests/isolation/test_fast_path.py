@@ -1,4 +1,4 @@
-"""Under privacy the suite's models stay on the graph method, with a trace behind each pass, and are right."""
+"""Under privacy the suite's models stay on the graph method and are right."""
 
 import pytest
 from torch.utils.data import DataLoader
@@ -6,13 +6,12 @@ from torch.utils.data import DataLoader
 from tests.gradients.architectures import ARCHITECTURES
 from tests.gradients.cases import CASES
 from tests.gradients.oracle import flat, truth
+from tests.gradients.test_models import ON_THE_LOOP
 from tests.plugin.parts import private, trainer
 from tests.privacy.training import Module
 
 ALL = CASES | ARCHITECTURES
-UNDECIDED = {"mixtral"}  # Its eager experts read into Python which of them have tokens. docs/engine.md lists these.
 REFUSED = {"samples_mixed_by_a_batch_mean"}
-ON_THE_LOOP = {"reentrant_activation_checkpointing", *UNDECIDED}
 
 
 @pytest.mark.usefixtures("float64")
@@ -20,7 +19,7 @@ ON_THE_LOOP = {"reentrant_activation_checkpointing", *UNDECIDED}
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in CASES)) for n in ALL if n not in REFUSED]
 )
-def test_a_model_is_traced_and_right(name):
+def test_a_model_is_recorded_and_right(name):
     case = ALL[name]()
     expected = flat(truth(case)).cpu()
     module = Module(case.model, lambda _, batch: case.loss_fn(batch), lr=0.0)

@@ -175,14 +175,13 @@ def test_the_greatest_length_so_far(method):
     "read",
     [lambda trainer: trainer.callback_metrics.get("loss", 1), lambda trainer: trainer.logged_metrics.get("loss", 1)],
 )
-def test_a_logged_value_that_is_read_back(read):
+def test_a_logged_value_may_be_read_back_as_it_is_noisy(read):
     def step(m, x, y):
         loss = squared_error(m, x, y)
         m.log("loss", loss)
         return loss / read(m.trainer)
 
-    with pytest.raises(PrivacyError, match=r"reads 'loss' back .*test_hidden_ways.py:\d+"):
-        fit(step, TARGETS[:30])
+    assert fit(step, TARGETS[:30], steps=3).report.graph_steps == 3
 
 
 def test_another_logged_value_may_be_read():

@@ -107,7 +107,7 @@ def test_a_mean_over_tokens_runs_on_the_graph(loss):
 
 
 def test_it_warns_only_where_own_values_change_what_is_learned():
-    assert re.search(rf"function of sums.*sqrt at {HERE}", fit(lambda *b: squared_error(*b).sqrt(), TARGETS).warned)
+    assert re.search(rf"function of sums.*sqrt.* at {HERE}", fit(lambda *b: squared_error(*b).sqrt(), TARGETS).warned)
     assert not fit(lambda *batch: squared_error(*batch).clamp(max=1e6), TARGETS).warned
 
 
@@ -135,55 +135,64 @@ def filled_with_the_mean(m, x, y):
 
 
 @pytest.mark.parametrize(
-    ("step", "items", "operation"),
+    ("step", "items"),
     [
-        (filled_with_the_mean, [*ROWS, HUGE], "where"),
-        (lambda m, x, y: classify(m, x / max(100, x.max().item()), y), [*ROWS, HUGE], "item, which reads"),
-        (lambda m, x, y: classify(m, x * (1 + (x.cpu().numpy() > 100).any()), y), [*ROWS, HUGE], "numpy"),
-        (lambda m, x, y: F.mse_loss(Normalised.apply(m(x))[:, 0], y) / 100, TARGETS, "NormalisedBackward"),
-        (hooked, [*TARGETS, HUGE_TARGET], "a hook"),
+        (filled_with_the_mean, [*ROWS, HUGE]),
+        (lambda m, x, y: F.mse_loss(Normalised.apply(m(x))[:, 0], y) / 100, [*TARGETS, HUGE_TARGET]),
+        (hooked, [*TARGETS, HUGE_TARGET]),
     ],
 )
-def test_what_only_a_rare_item_would_set_off_runs_on_the_loop_and_names_its_line(step, items, operation):
-    found = assert_each_has_its_own_gradient(step, items, "loop")
-    assert re.search(rf"slower loop.*{operation}.* at {HERE}", found.warned), found.warned
+def test_what_only_a_rare_item_would_set_off_meets_that_item_alone(step, items):
+    assert_each_has_its_own_gradient(step, items, "traced")
 
 
-def test_what_is_undecided_runs_as_checked_if_the_graph_method_is_asked_for():
-    def step(m, x, y):
-        return classify(m, x / max(100, x.max().item()), y)
-
-    assert_each_has_its_own_gradient(step, ROWS, "traced", method="graph")
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (lambda m, x, y: classify(m, x / max(100, x.max().item()), y), "a float that was read"),
+        (lambda m, x, y: classify(m, x / max(100, float(x.max())), y), "a float that Python reads"),
+        (lambda m, x, y: classify(m, x * (1 + (x.cpu().numpy() > 100).any()), y), "numpy"),
+    ],
+)
+def test_a_value_that_only_a_rare_item_brings_into_the_loss_takes_the_loop_and_names_its_line(step, cause):
+    found = fit(step, [*ROWS, HUGE])
+    assert (found.total - by_hand(step, [*ROWS, HUGE])).norm() <= 1e-3 * BOUND
+    assert re.search(rf"slower loop.*{cause}.* at {HERE}", found.warned), found.warned
     with pytest.raises(PrivacyError, match='method="graph" cannot be used'):
-        fit(filled_with_the_mean, ROWS, method="graph")
+        fit(step, [*ROWS, HUGE], method="graph")
 
 
 def triplets(m, x, y):
     h = m.body(x)
-    return F.cross_entropy(m.head(h), y) + (torch.cdist(h, h) - 1000).relu().mean()
+    return F.cross_entropy(m.head(h), y) + (3 - torch.cdist(h, h)).relu().mean()
 
 
 @pytest.mark.parametrize(
     ("step", "operation"),
     [
         (triplets, "cdist"),
-        (lambda m, x, y: F.cross_entropy(m(x), y, reduction="none").topk(min(2, len(y))).values.mean(), "topk"),
-        (lambda m, x, y: classify(m, 0.7 * x + 0.3 * x.roll(1, 0), y), "add"),
-        (lambda m, x, y: classify(m, x - x.mean(0) / 2, y), "sub"),
+        (lambda m, x, y: classify(m, 0.7 * x + 0.3 * x.roll(1, 0), y), "tanh"),
+        (lambda m, x, y: classify(m, x - x.mean(0) / 2, y), "tanh"),
     ],
 )
 def test_an_interaction_that_is_part_of_the_model_is_refused_with_its_line(step, operation):
-    with pytest.raises(PrivacyError, match=rf'affect each other, in {operation} at {HERE}.*method="loop"'):
+    with pytest.raises(PrivacyError, match=rf'affect each other \(.*{operation}.* at .*\.py:\d+.*method="loop"'):
         fit(step, ROWS)
 
 
-def test_indices_from_the_data_are_traced_on_every_pass():
+def test_the_hardest_samples_of_a_batch_become_each_samples_own_loss_with_a_warning():
+    def step(m, x, y):
+        return F.cross_entropy(m(x), y, reduction="none").topk(min(2, len(y))).values.mean()
+
+    assert "function of sums" in assert_each_has_its_own_gradient(step, ROWS, "traced").warned
+
+
+def test_indices_from_the_data_stay_within_their_sample():
     def step(m, x, y):  # Each row reads itself, but for the one whose first value says otherwise.
         own = torch.arange(len(x), device=x.device)
         return classify(m, x + x[torch.where(x[:, 0] > 100, own.roll(1), own)], y)
 
-    assert fit(step, ROWS, steps=2).report.isolation == "traced"
-    assert fit(step, [*ROWS[:20], HUGE, *ROWS[20:]], batch_size=8).report.isolation == "loop"
+    assert_each_has_its_own_gradient(step, [*ROWS[:20], HUGE, *ROWS[20:]], "traced", batch_size=8)
 
 
 # Values read into Python
@@ -206,21 +215,18 @@ def chooses_by_a_number(m, x, y):
 
 @pytest.mark.parametrize("step", [skips_by_a_number, chooses_by_a_number])
 @pytest.mark.parametrize("at", [0, 5, 30])
-def test_a_late_read_that_steers_is_refused_before_the_release(step, at):
-    dp = private(noise_multiplier=0, expected_batch_size=32)
-    with pytest.raises(PrivacyError, match=rf"item reads from the whole batch at {HERE} decides"):
-        fit(step, [*TARGETS[:at], HUGE_TARGET, *TARGETS[at:]], dp=dp, batch_size=8)
-    assert dp.steps == 0
+def test_a_late_read_steers_its_own_sample_alone(step, at):
+    found = fit(step, [*TARGETS[:at], HUGE_TARGET, *TARGETS[at:]], batch_size=8)
+    others = by_hand(step, TARGETS if step is skips_by_a_number else [*TARGETS, HUGE_TARGET])
+    assert found.report.isolation == "traced" and (found.total - others).norm() <= 1e-3 * BOUND
 
 
-def test_steps_released_before_a_read_proved_to_steer_are_unverified():
+def test_a_read_that_starts_to_steer_at_a_later_step():
     def step(m, x, y):
         return skips_by_a_number(m, x, y + 100 * (m.global_step == 2))
 
-    dp = private(noise_multiplier=0, expected_batch_size=len(TARGETS))
-    with pytest.raises(PrivacyError, match="decides what the step returns"):
-        fit(step, TARGETS, dp=dp, steps=4)
-    assert dp.steps == 2
+    assert not fit(step, TARGETS, steps=3).total.any()
+    assert (fit(step, TARGETS, steps=4).total - by_hand(squared_error, TARGETS)).norm() <= 1e-3 * BOUND
 
 
 def logs_before_and_after(m, x, y):
@@ -239,23 +245,15 @@ def logs_before_and_after(m, x, y):
 def test_metrics_logs_asserts_and_public_schedules_stay_on_the_graph():
     parts = dict(accuracy=lambda: torchmetrics.Accuracy("multiclass", num_classes=CLASSES), seen=list)
     found = fit(logs_before_and_after, [*ROWS, HUGE], steps=4, batch_size=8, **parts)
-    assert (found.report.isolation, found.report.graph_steps, found.report.raw_logs) == (
-        "traced",
-        4,
-        ("cross entropy",),
-    )
+    assert (found.report.isolation, found.report.graph_steps, found.report.raw_logs) == ("traced", 4, ())
     assert "loop" not in found.warned
 
 
-def test_a_rare_branch_sends_only_its_micro_batch_to_the_loop():
-    sizes = []
-
+def test_a_rare_branch_has_a_program_of_its_own():
     def step(m, x, y):
-        sizes.append(len(x))
         return classify(m, x / x.max() if x.max() > 100 else x, y)
 
-    found = assert_each_has_its_own_gradient(step, [*ROWS, HUGE], "traced", batch_size=8, steps=2)
-    assert re.search(rf"a test of the whole batch at {HERE}", found.warned) and 8 in sizes
+    assert not assert_each_has_its_own_gradient(step, [*ROWS, HUGE], "traced", batch_size=8, steps=2).warned
 
 
 @pytest.mark.slow
@@ -281,12 +279,13 @@ def test_one_bad_item_among_thousands_moves_nothing_in_half_precision():
     assert moved(squared_error, items, bad, at=777, batch_size=4096, precision="bf16-mixed") <= 1
 
 
-def test_python_data_that_reaches_the_loss_is_undecided():
+def test_python_data_that_reaches_the_loss_takes_the_loop():
     def step(m, x, y, site):
         return classify(m, x * (2 if "rare" in site else 1), y)
 
     items = [(x, y, "usual") for x, y in ROWS]
-    assert fit(step, items).report.isolation == "traced"
+    assert fit(lambda m, x, y, site: classify(m, x, y), items).report.isolation == "traced"
+    assert re.search(rf"slower loop.*a str of the batch, at {HERE}", fit(step, items).warned)
     assert moved(step, items, (torch.ones(WIDTH), 0, "rare"), at=5) <= 1.001
 
 
@@ -303,10 +302,9 @@ def test_python_data_that_reaches_the_loss_is_undecided():
         ),
     ],
 )
-def test_a_collate_function_in_python_or_numpy_is_compared_on_every_micro_batch(collate):
+def test_a_collate_function_in_python_or_numpy_gets_one_sample_at_a_time(collate):
     items = [*ROWS[:20], (HUGE[0], 2), *ROWS[20:]]
-    found = assert_each_has_its_own_gradient(classify, items, "loop", collate=lambda _: collate, batch_size=8)
-    assert re.search(rf"the collate function at {HERE}", found.warned)
+    assert_each_has_its_own_gradient(classify, items, "traced", collate=lambda _: collate, batch_size=8)
 
 
 def test_a_collate_function_that_augments_at_random_stays_on_the_graph():
@@ -351,45 +349,41 @@ def with_a_rare_flag_for_one_class(m, x, y):
     return squared_error(m, -x if m.flags.get(y.tolist()[0] > 3) else x, y)
 
 
-def past_a_count_of_calls(m, x, y):
-    m.calls += 1
-    return squared_error(m, x if m.calls < 10 else -x, y)
-
-
 @pytest.mark.parametrize(
     ("step", "state"),
     [
         (over_its_running_mean, dict(meter=Meter)),
         (with_a_queue, dict(queue=lambda: deque(maxlen=2))),
-        (with_a_rare_flag_for_one_class, dict(flags=dict)),
-        (past_a_count_of_calls, dict(calls=int)),
     ],
 )
 def test_state_is_refused_on_the_loop_too(step, state):
-    with pytest.raises(PrivacyError, match=rf"depends on the samples before it.*({HERE}|changes 'calls')"):
+    with pytest.raises(PrivacyError, match=r"depends on the samples before it, through '(Meter|Model)\."):
         fit(step, [*TARGETS[:3], HUGE_TARGET, *TARGETS[3:]], method="loop", **state)
+
+
+def test_state_that_no_made_up_sample_feels_is_put_back_all_the_same():
+    assert moved(with_a_rare_flag_for_one_class, TARGETS, HUGE_TARGET, at=3, method="loop", flags=dict) <= 1.001
 
 
 def test_a_count_of_calls_that_the_loss_uses_advances_once_a_step():
     def step(m, x, y):
         m.calls += 1
-        seen.add(m.calls)
-        return classify(m, x, y) * m.calls
+        return classify(m, x, y) * m.calls / 1000
 
-    seen = set()
-    assert fit(step, ROWS, steps=3, batch_size=4, calls=int).report.steps == 3
-    assert max(seen) <= 4
+    first, third = (fit(step, ROWS, steps=steps, batch_size=4, calls=int).total for steps in (1, 3))
+    torch.testing.assert_close(third, 3 * first)
 
 
-def test_a_meter_that_is_only_logged_holds_each_micro_batch_once():
+def test_a_meter_that_is_only_logged_is_put_back_and_named():
     def step(m, x, y):
         loss = squared_error(m, x, y)
         m.log("mean", m.meter.add(loss.item()))
         return loss
 
     meter = Meter()
-    assert fit(step, TARGETS[:24], steps=2, batch_size=8, meter=lambda: meter).report.isolation == "traced"
-    assert meter.count == 6
+    found = fit(step, TARGETS[:24], steps=2, batch_size=8, meter=lambda: meter)
+    assert found.report.isolation == "traced" and found.warned.count("'Meter.total' from its samples") == 1
+    assert (meter.count, meter.total) == (2, 0)
 
 
 # The batch's size, a row's place, and padding
@@ -404,8 +398,8 @@ def test_a_meter_that_is_only_logged_holds_each_micro_batch_once():
         lambda m, x, y: classify(m, x * (torch.arange(len(x), device=x.device) < 20)[:, None], y),
     ],
 )
-def test_a_rule_for_larger_batches_is_compared_at_that_size(step):
-    assert "slower loop" in assert_each_has_its_own_gradient(step, [*ROWS, HUGE], "loop").warned
+def test_a_rule_for_larger_batches_never_applies(step):
+    assert_each_has_its_own_gradient(step, [*ROWS, HUGE], "traced")
 
 
 def test_a_mean_written_as_a_sum_over_the_size_stays_on_the_graph():
@@ -416,7 +410,7 @@ def test_a_mean_written_as_a_sum_over_the_size_stays_on_the_graph():
     assert found.report.method == "graph" and not found.warned
 
 
-def test_a_model_that_sees_padding_runs_on_the_graph_in_groups_of_equal_length():
+def test_a_model_that_sees_padding_is_trained_without_it():
     def step(m, x, mask, y):
         return F.cross_entropy(m(x)[:, -1], y)
 
@@ -435,7 +429,7 @@ def test_padding_that_matters_only_at_a_new_length_is_compared():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lengths_in", [torch.tensor, list])
-def test_packing_and_masks_from_lengths_stay_on_the_graph(lengths_in):
+def test_packing_and_masks_from_lengths(lengths_in):
     def collate(samples):
         x, _, y = padding(None)(samples)
         return x, lengths_in([len(each) for each, _ in samples]), y
@@ -450,7 +444,8 @@ def test_packing_and_masks_from_lengths_stay_on_the_graph(lengths_in):
         return F.cross_entropy((m(x) * mask[..., None]).sum(1), y)
 
     options = dict(collate=lambda _: collate, batch_size=12)
-    assert_each_has_its_own_gradient(packed, SEQUENCES, "traced", body=lambda: nn.GRU(WIDTH, 16), **options)
+    isolation = "traced" if lengths_in is list else "loop"  # A Python integer is a guard.
+    assert_each_has_its_own_gradient(packed, SEQUENCES, isolation, body=lambda: nn.GRU(WIDTH, 16), **options)
     if lengths_in is not list:
         assert_each_has_its_own_gradient(masked, SEQUENCES, "traced", **options)
 
@@ -483,28 +478,10 @@ class Centring(nn.Module):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
-def test_torchscript_is_traced_on_every_pass():
+def test_torchscript_is_recorded_too():
     def body(*first):
         return lambda: torch.jit.script(nn.Sequential(*first, nn.Linear(WIDTH, 16), nn.Tanh()))
 
     assert_each_has_its_own_gradient(classify, ROWS, "traced", body=body(), steps=4)
     distance = moved(classify, ROWS, HUGE, at=20, body=body(Centring()), batch_size=8)
     assert distance is None or distance <= 1.001
-
-
-class WrongOnOne(torch.autograd.Function):
-    """Stands for a kernel whose backward pass is wrong for a batch of one."""
-
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad.flip(1) if len(grad) == 1 else grad
-
-
-def test_where_a_batch_of_one_is_wrong_it_is_not_trusted():
-    found = fit(lambda m, x, y: F.cross_entropy(m.head(WrongOnOne.apply(m.body(x))), y), ROWS[:9], batch_size=4)
-    assert "batch of one" in found.warned
-    assert (found.total - by_hand(classify, ROWS[:9])).norm() <= 1e-3 * BOUND

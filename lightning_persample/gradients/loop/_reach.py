@@ -8,7 +8,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 from itertools import chain
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -118,6 +127,7 @@ class _Walk:
             _GENERATORS: found.generators.append,
             FunctionType: self._function,
             MethodType: lambda method: (method.__self__, method.__func__),
+            (BuiltinMethodType, MethodWrapperType): lambda method: (method.__self__,),
             partial: lambda call: (call.func, call.args, call.keywords),
             property: lambda each: (each.fget, each.fset),
             (staticmethod, classmethod): lambda each: (each.__func__,),

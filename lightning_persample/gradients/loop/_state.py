@@ -229,9 +229,9 @@ class _WriteWatch(_torch.DispatchMode):
 def _is_plain(tensor: Tensor) -> bool:
     """False for sparse, sharded and lazy tensors, and for all others that have no memory of their own."""
     ordinary = type(tensor) in (Tensor, nn.Parameter) or not (is_lazy(tensor) or _torch.has_own_dispatch(tensor))
-    return (
-        ordinary and tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
-    )
+    if not ordinary or tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+        return False
+    return tensor.untyped_storage().nbytes() > 0 or not tensor.numel()  # FSDP frees the memory of gathered weights.
 
 
 def _same(now: Any, before: list[Any]) -> bool:

@@ -15,7 +15,7 @@ from lightning_persample.gradients.recording._tape import Call, Layout, Tape, gu
 
 aten = torch.ops.aten
 
-_MOST_GUARDS, _MOST_COUNTS = 64, 8
+_MOST_GUARDS, _MOST_COUNTS = 64, 16
 _BATCH_NORMS = {aten.native_batch_norm.default, aten.cudnn_batch_norm.default}
 _RESIZES = (aten.resize_.default, aten.resize_as_.default)
 _BY_TORCH = "Compute it with torch's operators, as with torch.where in place of a branch."

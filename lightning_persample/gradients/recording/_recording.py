@@ -198,7 +198,7 @@ def _run(
 def _measure(found: Recording, name: str, tensor: Tensor) -> None:
     with _torch.without_dispatch_modes(), _torch.without_function_modes(), torch.no_grad():
         values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-        found.measures[name] = squared_norms(values[None])[0].sqrt()
+        found.measures[name] = squared_norms(values[None])[0].sqrt() if name else values.detach().clone()
 
 
 def _note_effects(recorder: Recorder, found: Recording) -> None:
@@ -228,4 +228,4 @@ def agree(one: dict[str, Tensor], other: dict[str, Tensor], tolerance: float) ->
     if not (left.isfinite().all() and right.isfinite().all()):
         return None
     gradients = left[[bool(name) for name in names]].norm()
-    return bool(((left - right).abs() <= tolerance * (left + 0.05 * gradients) + 1e-12).all())
+    return bool(((left - right).abs() <= tolerance * (left.abs() + 0.05 * gradients) + 1e-12).all())

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_persample import _torch
 from lightning_persample._torch import is_batched
-from lightning_persample.gradients.forms._precision import HALVES, wide
+from lightning_persample.gradients.forms._precision import wide
 from lightning_persample.gradients.recording._recorder import flat_results
 
 aten = torch.ops.aten
@@ -48,9 +48,10 @@ class Stacks:
         def rows(value: Any) -> Sequence[Any]:
             if type(value) is list:
                 return list(map(list, zip(*map(rows, value), strict=True))) if value else [value] * self.size
-            return (
-                self.stack(value).unbind() if isinstance(value, Tensor) and is_batched(value) else [value] * self.size
-            )
+            if not (isinstance(value, Tensor) and is_batched(value)):
+                return [value] * self.size
+            # Some kernels insist on the plain layout, which a stack may have lost.
+            return (self.stack(value) if _torch.schema_of(op).is_mutable else self.stack(value).contiguous()).unbind()
 
         calls = zip(rows(list(args)), rows(list(kwargs.values())), strict=True)
         with _torch.outside_vmap():
@@ -191,12 +192,16 @@ def _convolution_backward(stacks: Stacks, op: Any, grad: Tensor, x: Tensor, weig
 
 @folds("nll_loss_forward")
 def _nll_loss(stacks: Stacks, op: Any, x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int) -> Any:
-    if x.ndim != 2 or not reduction or weight is not None or x.dtype in HALVES:
-        return NotImplemented
+    if x.ndim != 2 or not _shared(weight):
+        return stacks.one_at_a_time(op, x, target, weight, reduction, ignored)
     targets = stacks.stack(target)
-    losses = op(stacks.folded(x), targets.flatten(), None, 0, ignored)[0].view(targets.shape).sum(1)
-    counts = (targets != ignored).sum(1, dtype=losses.dtype)
-    return stacks.each(losses / counts if reduction == 1 else losses), stacks.each(counts)
+    losses, unused = op(stacks.folded(x), targets.flatten(), weight, 0, ignored)
+    if not reduction:
+        return stacks.unfolded(losses), unused
+    kept = targets != ignored
+    totals = wide(losses).view(targets.shape).sum(1)
+    counts = (kept if weight is None else weight[targets * kept] * kept).sum(1, dtype=totals.dtype)
+    return [stacks.each(each.to(x.dtype)) for each in (totals / counts if reduction == 1 else totals, counts)]
 
 
 @folds("nll_loss_backward")
