@@ -48,8 +48,8 @@ def test_every_weight_walks_by_the_noise_over_the_expected_size(statistics):
         dp = private(noise_multiplier=1.5, max_grad_norm=2.0, expected_batch_size=0.25, statistics=statistics)
         fit(module, regression(20), dp, 25)
         walks.append(flat(module.parameters()) - before)
-        # The histogram's share of the budget makes the gradient's noise 1% larger.
-        due = 1.5 * 2.0 / 0.25 * (1 if statistics == "off" else (1 - 1 / 49) ** -0.5)
+        # The histogram's share of the budget makes the gradient's noise 1% larger, and so does the loss's.
+        due = 1.5 * 2.0 / 0.25 * (1 - (statistics == "private") / 49 - 7.25**-2) ** -0.5
         for noise in torch.stack(module.gradients).chunk(2, dim=1):
             assert noise.std() == pytest.approx(due, rel=0.005)
         for walk in walks[-1].chunk(2):
@@ -63,7 +63,7 @@ def test_the_noise_follows_the_bound_in_every_mode(mode):
     note = L.pytorch.callbacks.LambdaCallback(on_train_batch_end=lambda *_: bounds.append(dp.report().max_grad_norm))
     gradients, _ = noise_of(dp, 4, callbacks=[note])
     for gradient, bound in zip(gradients, bounds, strict=False):
-        assert gradient.std() == pytest.approx(1.01 * 0.1 * bound / 4, rel=0.03)
+        assert gradient.std() == pytest.approx(1.02 * 0.1 * bound / 4, rel=0.03)
 
 
 @pytest.mark.slow
@@ -78,7 +78,7 @@ def test_noise_is_independent_across_parameters_steps_resumes_and_fits(seed):
     steps = first + resumed + again + further
     assert len(steps) == 12
     assert_independent(half for step in steps for half in step.chunk(2))
-    assert stats.kstest(torch.cat(steps) * 4 * (1 - 1 / 49) ** 0.5, "norm").pvalue > CHANCE
+    assert stats.kstest(torch.cat(steps) * 4 * (1 - 1 / 49 - 7.25**-2) ** 0.5, "norm").pvalue > CHANCE
 
 
 @pytest.mark.slow
