@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_persample.gradients._memory import require_room
-from lightning_persample.gradients.forms._basic import Dense
+from lightning_persample.gradients.forms._basic import Dense, Form
 from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
 from lightning_persample.gradients.forms._precision import full_precision, wide_dtype
 
@@ -64,21 +64,35 @@ class SampleGradients:
                         result[name][part.positions[samples]] = chunk.to(result[name].dtype)
         return result
 
-    def gram(self) -> Tensor:
-        """`[B, B]`: the inner product of each pair of gradients."""
-        gram = self._squared.new_zeros(len(self), len(self))
+    def gram(self, other: "SampleGradients | None" = None) -> Tensor:
+        """`[B, B]`: the inner product of each pair of gradients. With `other`, `[B, len(other)]`: of ours with its.
+
+        `other` must come from a model with the same trainable parameters.
+        """
+        theirs = self if other is None else other
+        if not isinstance(theirs, SampleGradients):
+            raise TypeError(f"other must be SampleGradients, as an engine returns, found {type(other).__name__}.")
+        if differing := self._shapes().items() ^ theirs._shapes().items():
+            raise ValueError(
+                f"The two sets of gradients differ in the parameter '{min(differing)[0]}'. Take both from one model, "
+                "with the same parameters trainable."
+            )
+        if len(theirs) < len(self):  # The rows' gradients are the ones that are written out.
+            return theirs.gram(self).T
+        gram = self._squared.new_zeros(len(self), len(theirs))
         with full_precision(gram.device):
             for name in self._parameters:
-                forms = [(part.positions, part.forms[name]) for part in self._parts if name in part.forms]
-                for index, (rows, form) in enumerate(forms):
-                    for columns, other in forms[index:]:
-                        if isinstance(form, Dense) and isinstance(other, Dense):
-                            block = form.dense().reshape(len(rows), -1) @ other.dense().reshape(len(columns), -1).T
-                        else:
-                            block = torch.stack([other.dot(one) for _, chunk in form.chunks() for one in chunk])
+                for index, (rows, form) in enumerate(self._forms(name)):
+                    for columns, their in theirs._forms(name)[index if theirs is self else 0 :]:
                         place = torch.tensor(rows)[:, None], torch.tensor(columns)
-                        gram[place] += block.to(gram) * (0.5 if other is form else 1)
-        return gram + gram.T
+                        gram[place] += _products(form, their).to(gram) * (0.5 if their is form else 1)
+        return gram + gram.T if theirs is self else gram
+
+    def _shapes(self) -> dict[str, torch.Size]:
+        return {name: parameter.shape for name, parameter in self._parameters.items()}
+
+    def _forms(self, name: str) -> list[tuple[list[int], Form]]:
+        return [(part.positions, part.forms[name]) for part in self._parts if name in part.forms]
 
     def _like(self, name: str) -> Tensor:
         """A tensor that takes no memory, with the shape, type and device of this parameter's gradient."""
@@ -87,3 +101,10 @@ class SampleGradients:
 
     def _zeros(self, *leading: int) -> dict[str, Tensor]:
         return {name: self._like(name).new_zeros((*leading, *p.shape)) for name, p in self._parameters.items()}
+
+
+def _products(form: Form, other: Form) -> Tensor:
+    if isinstance(form, Dense) and isinstance(other, Dense):
+        left, right = form.dense(), other.dense()
+        return left.reshape(len(left), -1) @ right.reshape(len(right), -1).T.to(left)
+    return torch.stack([other.dot(one) for _, chunk in form.chunks() for one in chunk])

@@ -90,6 +90,11 @@ class Counter(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1.0)
 
 
+def drained(queue):
+    """All that was put in a ``SimpleQueue``. Unlike a list, it is not put back after each call of the loss."""
+    return [queue.get() for _ in range(queue.qsize())]
+
+
 def weights(model):
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 

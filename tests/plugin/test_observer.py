@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from queue import SimpleQueue
 
 import lightning as L
 import pytest
@@ -16,8 +17,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchmetrics import SumMetric
 
-from lightning_persample import PerSampleGradients, PerSampleStrategy
+from lightning_persample import PerSampleEngine, PerSampleGradients, PerSampleStrategy
 from lightning_persample.tracking._history import HistoryLogger, read_history
+from tests.plugin.parts import drained
 from tests.tracking.fits import Classifier, private, quiet_trainer
 
 
@@ -310,15 +312,16 @@ class Seed(L.Callback):
     ],
 )
 def test_only_observed_steps_run_anything_extra(tmp_path, observer, accumulate, batches, rows):
-    calls = []
+    queue = SimpleQueue()
 
     class Counting(Classifier):
         def training_step(self, batch, batch_idx):
-            calls.append(batch_idx)
+            queue.put(batch_idx)
             return super().training_step(batch, batch_idx)
 
     arguments = {"log_every_n_steps": 4, "accumulate_grad_batches": accumulate, "logger": HistoryLogger(tmp_path)}
     quiet_trainer(PerSampleGradients(**observer), max_epochs=1, **arguments).fit(Counting(), DataLoader(dataset(), 2))
+    calls = drained(queue)
     assert [batch for batch in range(12) if calls.count(batch) > 1] == batches
     assert list(read_history(tmp_path)["grad_norm/histogram"]) == rows
 
@@ -377,6 +380,34 @@ def test_an_item_with_a_non_finite_gradient_ranks_first():
     assert observer.item_norms.isfinite().sum() == 23
     assert observer.item_norms[20] == torch.inf
     assert read_history(".")["grad_norm/histogram"][0]["counts"][-1] == 1
+
+
+def test_the_hardest_items_are_among_those_observed():
+    model, observer = Classifier(lr=0), PerSampleGradients(every_n_steps=2)
+    with pytest.raises(RuntimeError, match="No item has been observed"):
+        observer.hardest(3)
+    quiet_trainer(observer, max_epochs=1).fit(model, DataLoader(dataset(), batch_size=12))
+    expected = own_gradients(model, dataset()).norm(dim=1)[12:].topk(3)
+    torch.testing.assert_close(tuple(observer.hardest(3)), (expected.indices + 12, expected.values))
+    assert sorted(observer.hardest(100).indices.tolist()) == list(range(12, 24))
+    with pytest.raises(ValueError, match=r"k .* 0"):
+        observer.hardest(0)
+
+
+@pytest.mark.parametrize("method", ["graph", "loop"])
+@pytest.mark.parametrize("count", [2, 30])
+def test_inner_products_with_other_gradients(count, method):
+    model, observer, others = Classifier(lr=0), PerSampleGradients(every_n_steps=1), list(dataset(60))[-count:]
+    quiet_trainer(observer, max_epochs=1).fit(model, DataLoader(dataset(), batch_size=24))
+    engine = PerSampleEngine(model, lambda batch: model.training_step(batch, 0), method=method)
+    expected = own_gradients(model, dataset()) @ own_gradients(model, others).T
+    torch.testing.assert_close(observer.latest.gram(engine(others)), expected)
+    torch.testing.assert_close(observer.latest.gram(observer.latest), observer.latest.gram())
+    model.net[0].bias.requires_grad_(False)
+    with pytest.raises(ValueError, match=r"'net\.0\.bias'"):
+        observer.latest.gram(engine(others))
+    with pytest.raises(TypeError, match="found Tensor"):
+        observer.latest.gram(expected)
 
 
 class Stream(IterableDataset):

@@ -22,7 +22,7 @@ from lightning_persample.plugin._private import DifferentialPrivacy
 from lightning_persample.plugin._spawn import Returning, return_to_parent
 from lightning_persample.plugin.observer._extra_pass import ExtraPass
 from lightning_persample.plugin.observer._sample_source import SampleTap
-from lightning_persample.plugin.observer._statistics import ObservedStatistics
+from lightning_persample.plugin.observer._statistics import HardestItems, ObservedStatistics
 from lightning_persample.privacy._errors import PrivacyError
 from lightning_persample.privacy._settings import check_count
 
@@ -64,6 +64,13 @@ class PerSampleGradients(Returning):
         None before the first observed step, and for a dataset that is not indexed by position.
         """
         return self._statistics.item_norms()
+
+    def hardest(self, k: int) -> HardestItems:
+        """The `indices` and mean `norms` of the `k` observed items with the largest norms, or of all if fewer were.
+
+        Only observed steps count, so pass `every_n_steps=1` to rank the whole dataset.
+        """
+        return self._statistics.hardest(check_count("k", k))
 
     def explain(self) -> str:
         """A table of how each parameter's per-sample gradient is computed, and why."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
@@ -29,6 +29,13 @@ NOISE_SCALE_DECAY = 0.9  # one step's estimate of the true gradient is too noisy
 
 # Every rank is given every rank's norms, so the metrics have nothing left to sync.
 _LOCAL: dict[str, Any] = {"sync_on_compute": False}
+
+
+class HardestItems(NamedTuple):
+    """Places in the dataset, and those items' mean gradient norms, the largest first."""
+
+    indices: Tensor
+    norms: Tensor
 
 
 @dataclass(frozen=True)
@@ -114,10 +121,19 @@ class ObservedStatistics:
         if self._items is None or not self._table_is_stale:
             return
         self._table_is_stale = False
-        visits = self._items.visits
-        means, indices = self._items.compute().where(visits > 0, -1).topk(min(TABLE_ROWS, int((visits > 0).sum())))
-        rows = list(zip(indices.tolist(), means.tolist(), visits[indices].tolist(), strict=True))
+        indices, means = self.hardest(TABLE_ROWS)
+        rows = list(zip(indices.tolist(), means.tolist(), self._items.visits[indices].tolist(), strict=True))
         log_table(trainer, keys.LARGEST, ["index", "mean_norm", "observations"], rows, step)
+
+    def hardest(self, count: int) -> HardestItems:
+        if (norms := self.item_norms()) is None:
+            raise RuntimeError(
+                "No item has been observed. Fit with this callback for at least every_n_steps steps, on a dataset that "
+                "is indexed by position."
+            )
+        (observed,) = (~norms.isnan()).nonzero(as_tuple=True)
+        largest = norms[observed].topk(min(count, len(observed)))
+        return HardestItems(observed[largest.indices], largest.values)
 
     def item_norms(self) -> Tensor | None:
         return None if self._items is None else self._items.totals / self._items.visits
