@@ -274,6 +274,11 @@ def fsdp_only_casting(module: Any) -> Iterator[None]:
 # TorchMetrics
 
 
+def forget_result(metric: Any) -> None:
+    """Make the metric's next `compute` start from its states."""
+    metric._computed = None
+
+
 def summed_states(metric: Any) -> dict[str, Tensor] | None:
     """The first value of each of a metric's states, if all are tensors that add up over samples."""
     sums = all(each is dim_zero_sum for each in metric._reductions.values())

@@ -21,6 +21,12 @@ OPTIONS = list(inspect.signature(LightningModule.log).parameters)[3:]
 _LOCAL_OPTIONS = ("sync_dist_group", "batch_size")
 
 
+def reduction_of(options: dict[str, Any]) -> str:
+    """The name of the ``reduce_fx`` among the options of a call to ``self.log``."""
+    reduction = options.get("reduce_fx", "mean")
+    return str(getattr(reduction, "__name__", reduction)).lower()
+
+
 @dataclass
 class _Entry:
     options: dict[str, Any]
@@ -39,9 +45,7 @@ class _Entry:
             return self.values[0] if self.values else None
         values = torch.stack([torch.as_tensor(value, device=device).reshape(()) for value in self.values])
         values = values.to(torch.promote_types(values.dtype, torch.float32))
-        reduction = self.options.get("reduce_fx", "mean")
-        reduction = getattr(reduction, "__name__", reduction).lower()
-        if self.metric is None and reduction in ("sum", "min", "max"):
+        if self.metric is None and (reduction := reduction_of(self.options)) in ("sum", "min", "max"):
             return getattr(torch, reduction)(values)
         return values @ values.new_tensor(self.counts) / sum(self.counts)
 

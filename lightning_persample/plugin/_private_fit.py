@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
@@ -22,6 +23,7 @@ from lightning_persample.plugin import _lightning, _patches, _refusals
 from lightning_persample.plugin._calls import StepCalls, closing
 from lightning_persample.plugin._closure import step_without_loss
 from lightning_persample.plugin._feed import Feed
+from lightning_persample.plugin._pace import Pace
 from lightning_persample.plugin._poisson import LoaderView, UntilUsed
 from lightning_persample.plugin._private_logs import PrivateLogs
 from lightning_persample.plugin._progress import Progress
@@ -43,6 +45,14 @@ from lightning_persample.privacy._step import Step
 from lightning_persample.privacy.accounting._budget import Plan
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+
+class _NoBudget(BaseException):
+    """Not an Exception, so that the step's own handlers let it through."""
+
+
+def _end_the_step(*_: Any) -> None:
+    raise _NoBudget
 
 
 class PrivateFit:
@@ -67,11 +77,13 @@ class PrivateFit:
         self.progress: Progress | None = None
         self._generators = UserGenerators(self._ranks.device)
         self._guard = GradientGuard()
-        self._logs = PrivateLogs(self._module, self._calls, self.step)
+        self._logs = PrivateLogs(trainer, self._calls, self.step)
         self._unheld: list[str] = []
         self._feed: Feed
         self._taken: DrawPosition | None = None
         self._last_step: int | None = None
+        self._pace: Pace | None = None
+        self._patches = ExitStack()
         self._epoch = -1
 
     @contextmanager
@@ -83,6 +95,7 @@ class PrivateFit:
             refuse(problems + _refusals.loop_problems(trainer) + _refusals.all_set_up_problems(trainer))
         with ExitStack() as stack:
             stack.callback(self._end)
+            stack.enter_context(self._patches)
             stack.enter_context(_patches.intercept_loaders(trainer, "train", self._load))
             stack.enter_context(_patches.intercept_loaders(trainer, "fit", self._generators.call))
             stack.enter_context(self._calls.watching_arrivals(self._state_held))
@@ -101,12 +114,13 @@ class PrivateFit:
             self.step.settle()
             self._ranks.start_equal(self._module)
         self._generators.put_aside()
+        self._patches.enter_context(self._logs.unsummed_metrics_as_nan())
         randomness = Randomness(self._state.settings.seed, self._ranks.rank)
         randomness.reseed_secretly("fit", self.step.steps, self._ranks.device)
         if self._state.budget.noise_multiplier is None and not self.trainer.global_step:
             # For hooks that read it before the first batch. What goes wrong here is listed then, with the rest.
             with suppress(PrivacyError):
-                self.step.plan(self._steps_left(0))
+                self.step.plan(self._steps_to_plan(0))
         self._on_change()
 
     def _end(self) -> None:
@@ -168,6 +182,8 @@ class PrivateFit:
             _lightning.forget_step_logs(self.trainer)
         if not self._automatic:
             origin = f"{type(self._module).__name__} uses manual optimization, so what its training_step gets"
+            if self._pace is not None and self._state.budget.steps_allowed == 0:
+                return self._step_without_budget(partial(original, Draw(_end_the_step, origin), *args))
             return original(Draw(partial(self._backward, logical), origin), *args)
         self.step.settle()
         scale = FLOAT16_LOSS_SCALE if self.trainer.precision == "16-mixed" else 1.0
@@ -177,6 +193,20 @@ class PrivateFit:
         # A backward() of the user's own, in an earlier hook, may have left raw gradients.
         self._guard.clear(self.step.parameters.every)
         return closing(*self._logs.output(), partial(self._guard.write, gradients))
+
+    def _step_without_budget(self, step: Callable[[], Any]) -> Any:
+        """If the optimizers came to step less often than was planned for, the budget ends before ``max_steps``."""
+        trainable = {parameter: parameter.requires_grad for parameter in self._module.parameters()}
+        with suppress(_NoBudget):
+            return step()
+        for parameter, flag in trainable.items():  # toggle_optimizer was cut off from its untoggle
+            parameter.requires_grad_(flag)
+        self.trainer.should_stop = True
+        rank_zero_warn(
+            f"target_epsilon is spent after {self.trainer.global_step} of max_steps={self.trainer.max_steps}, so the "
+            "fit stops. Give DifferentialPrivacy total_steps, the number of draws that the fit uses."
+        )
+        return None
 
     def _only_what_optimizers_hold(self) -> AbstractContextManager[None]:
         """The gradient of any other parameter would use up part of the bound, and train nothing."""
@@ -217,7 +247,7 @@ class PrivateFit:
             if self._epoch != self.trainer.current_epoch:
                 self._epoch = self.trainer.current_epoch
                 self.step.begin_epoch()
-            with indexed(self._module), self._calls.isolated():
+            with indexed(self._module), self._calls.isolated(), self._logs.held_back():
                 self.step.add(logical, objective, before)
         except PrivacyError:
             self._on_change()
@@ -266,22 +296,28 @@ class PrivateFit:
                 return [str(error)]
             return []
 
-        with self._calls.isolated():
+        with self._calls.isolated(), self._logs.held_back():
             self.step.check(objective, _refusals.optimization_problems(self.trainer), more_problems)
         if self.progress is None:
             position = _lightning.batches_begun(self.trainer) - 1
-            left = self._steps_left(position) or self._state.budget.steps_allowed
-            self.progress = Progress(self.trainer, self._state, self._plan(), left)
+            left = self._steps_to_plan(position) or self._state.budget.steps_allowed
+            self.progress = Progress(self.trainer, self._state, self._plan(), left, self._logs.windows)
 
     def _plan(self) -> Plan:
         """The plan for the rest of the fit, from the batch in progress on."""
-        left, steps = self._steps_left(_lightning.batches_begun(self.trainer) - 1), self.step.steps
-        if not self._automatic and left is not None:
-            # Only an upper bound is known, as a batch may leave its draw unused, or step several optimizers.
-            if self._last_step is None or self._last_step <= steps:
-                self._last_step = steps + left
-            left = self._last_step - steps
-        return self.step.plan(left)
+        return self.step.plan(self._steps_to_plan(_lightning.batches_begun(self.trainer) - 1))
+
+    def _steps_to_plan(self, position: int) -> int | None:
+        trainer, left, steps = self.trainer, self._steps_left(position), self.step.steps
+        if self._automatic or left is None:
+            return left
+        # That is only an upper bound, as a batch may leave its draw unused, or step several optimizers.
+        if self._last_step is None or self._last_step <= steps or not self.step.checked:
+            self._last_step = steps + left
+        if trainer.max_steps == -1 or self._state.settings.target_epsilon is None:
+            return self._last_step - steps
+        self._pace = self._pace or Pace(len(trainer.optimizers))
+        return min(self._last_step, self._pace.last_step(steps, trainer.global_step, trainer.max_steps)) - steps
 
     def _steps_left(self, position: int) -> int | None:
         trainer, accumulation = self.trainer, self.step.loader.batching.accumulation

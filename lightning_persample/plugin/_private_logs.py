@@ -2,29 +2,31 @@
 
 import math
 import numbers
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_persample import _torch
+from lightning_persample._patch import patch_attributes
 from lightning_persample.gradients._objective import LOSS, report
 from lightning_persample.gradients.recording._proxies import Opaque
 from lightning_persample.plugin import _lightning, _patches
 from lightning_persample.plugin._calls import StepCalls
-from lightning_persample.plugin._logs import OPTIONS
-from lightning_persample.plugin._refusals import NOT_PRIVATE
+from lightning_persample.plugin._logger_calls import SENT, LoggerCalls
+from lightning_persample.plugin._logs import OPTIONS, reduction_of
 from lightning_persample.privacy._errors import some
-from lightning_persample.privacy._metric_means import add_to_metrics, states_by_metric, value_of
+from lightning_persample.privacy._metric_means import is_empty, states_by_metric, value_of
 from lightning_persample.privacy._step import Step
+from lightning_persample.tracking._keys import NOT_PRIVATE
 
 _LOGGED, _RETURNED = "logged", LOSS[0]
-_REFRESH_EVERY = (
-    4  # Reading the means takes time and waits for the device, so where nothing is logged it is done this seldom.
-)
+_REFRESH_EVERY = 4  # Reading the means waits for the device, so between the loggers' rows it is done this seldom.
 
 
 class Logged:
@@ -35,9 +37,12 @@ class Logged:
 
 
 class PrivateLogs:
-    def __init__(self, module: LightningModule, calls: StepCalls, step: Step) -> None:
-        self._module, self._calls, self._step = module, calls, step
+    """Give the engine :meth:`loss`, run it within :meth:`held_back`, and call :meth:`flush` after each release."""
+
+    def __init__(self, trainer: Trainer, calls: StepCalls, step: Step) -> None:
+        self._trainer, self._module, self._calls, self._step = trainer, trainer.lightning_module, calls, step
         self._means: dict[Hashable, Tensor] = {}
+        self._exact: dict[Hashable, Tensor] = {}
 
     def loss(self, batch: Any, step: Callable[[Any], Any] | None = None) -> Tensor | None:
         """``training_step``, or ``step(batch)`` in its place, with what it logs and returns reported to the engine."""
@@ -50,61 +55,92 @@ class PrivateLogs:
                 report((_RETURNED, key, "empty"), Logged({"value": _emptied(value)}))
         return loss
 
+    def held_back(self) -> AbstractContextManager[None]:
+        """A block in which nothing reaches a logger."""
+        return self._logger_calls.held_back()
+
+    @cached_property
+    def _logger_calls(self) -> LoggerCalls:
+        return LoggerCalls(self._trainer, self._report_from_one_rank)
+
     def _log(self, log: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         options = dict(zip(OPTIONS, args, strict=False)) | kwargs
-        metrics = self._step.source.metrics
-        metric = (
-            value
-            if isinstance(value, Metric)
-            else next((m for m in metrics if _lightning.step_value(m) is value), None)
-        )
+        called = (metric for metric in self._step.source.metrics if _lightning.step_value(metric) is value)
+        metric = value if isinstance(value, Metric) else None if value is None else next(called, None)
         if metric is None and type(value) is not Opaque and not _is_scalar(value):
             log(name, value, *args, **kwargs)  # Lightning has the message for a value that cannot be logged.
         summed = metric is not None and (metric is value or _torch.summed_states(metric) is not None)
         report((_LOGGED, name, "call"), Logged(options, metric if summed else None, as_object=metric is value))
         if not summed:
-            report((_LOGGED, name), value)
+            (self._report_from_one_rank if options.get("rank_zero_only") else report)((_LOGGED, name), value)
+
+    def _report_from_one_rank(self, key: Hashable, value: Any) -> None:
+        """A noisy mean needs all ranks to report its key, so of a call that others may skip only constants count."""
+        if _is_scalar(value) and (self._trainer.world_size == 1 or type(value) in (int, float)):
+            report(key, value)
 
     def flush(self) -> None:
-        """After a step's release: update the metrics, and log each name once."""
-        step = self._step
-        effects, metrics, size = step.source.effects, step.source.metrics, step.loader.sampler.expected_size
-        calls = {key[1]: call for key, call in effects.notes.items() if key[0] == _LOGGED}
-        groups = states_by_metric(effects.layout)
-        if calls or groups or LOSS not in self._means or not step.steps % _REFRESH_EVERY or step.is_noiseless:
-            self._means = step.means(groups.values())
-        exact = step.means(groups.values(), exact=True) if step.curves.exact else {}
-        add_to_metrics(metrics, groups, self._means, size / self._calls.ranks.world_size)
-        withheld = []
-        for name, call in calls.items():
-            # The value is the same on all ranks already. This option is how Lightning is told not to sync it.
-            options = call.options | {"batch_size": 1, "sync_dist": False, "rank_zero_only": True}
-            number = next((number for number in groups if metrics[number] is call.metric), None)
-            if (_LOGGED, name) in effects.public:
-                self._module.log(name, effects.public[_LOGGED, name], **options)
-                continue
-            reduction = options.get("reduce_fx", "mean")
-            reduction = getattr(reduction, "__name__", reduction).lower()
-            if number is None and ((_LOGGED, name) not in effects.layout or reduction not in ("mean", "sum")):
-                withheld.append(name)
-                continue
-            for prefix, means in ("", self._means), (NOT_PRIVATE, exact):
-                if number is not None:
-                    value = value_of(metrics[number], groups[number], means, size)
-                else:
-                    value = means.get((_LOGGED, name))
-                    value = None if value is None else float(value) * (size if reduction == "sum" else 1)
-                if value is not None and call.as_object and not prefix:
-                    _lightning.set_step_value(call.metric, value)
-                    self._module.log(name, call.metric, **call.options | {"batch_size": 1})
-                elif value is not None:
-                    self._module.log(prefix + name, value, **options | {"metric_attribute": None})
+        """Log each name once."""
+        step, trainer = self._step, self._trainer
+        effects, every = step.source.effects, vars(trainer)["log_every_n_steps"]
+        written = every and (_lightning.logging_step(trainer) + 1) % every == 0
+        due = written or trainer.is_last_batch or step.is_noiseless or not step.steps % _REFRESH_EVERY
+        if due or not self._means.keys() >= effects.layout.keys():
+            self._means, self._exact = step.means(), step.means(exact=True) if step.curves.exact else {}
+        withheld: list[str] = []
+        for key, call in effects.notes.items():
+            if key[0] == SENT:
+                withheld += call.make(self._scalar, lambda key: key in effects.public or key in effects.layout)
+            elif key[0] == _LOGGED and not self._log_means(key[1], call):
+                withheld.append(key[1])
         if withheld:
             step.source.runner.remarks.say(
                 f"withheld {withheld}",
                 f"The step logs {some(withheld)}, which cannot be given as a noisy mean over samples, and so is "
-                "withheld. Log a tensor that each sample has a value of, or a metric whose states are sums.",
+                "withheld. Use self.log on all ranks, with a tensor that each sample has a value of, or a metric whose "
+                "states are sums. Log what follows from the weights alone in on_train_batch_end.",
             )
+
+    def _scalar(self, key: Hashable) -> Any:
+        effects = self._step.source.effects
+        return (
+            effects.public.get(key) if key not in effects.layout or key not in self._means else float(self._means[key])
+        )
+
+    def _log_means(self, name: str, call: Logged) -> bool:
+        """Returns False if this name can have no value."""
+        source, size, key = self._step.source, self._step.loader.sampler.expected_size, (_LOGGED, name)
+        # The value is the same on all ranks already. The last option is how Lightning is told not to sync it.
+        options = call.options | {"batch_size": 1, "sync_dist": False, "metric_attribute": None, "rank_zero_only": True}
+        if key in source.effects.public:
+            self._module.log(name, source.effects.public[key], **options)
+            return True
+        states, reduction = self._states_of(call), reduction_of(options)
+        if not states and (key not in source.effects.layout or reduction not in ("mean", "sum")):
+            return False
+        for prefix, means in ("", self._means), (NOT_PRIVATE, self._exact):
+            if call.metric is not None:
+                value = value_of(call.metric, states, means, size)
+            else:
+                value = float(means[key]) * (size if reduction == "sum" else 1) if key in means else None
+            if value is not None and call.metric is not None and call.as_object and not prefix:
+                _lightning.set_step_value(call.metric, value)
+                self._module.log(name, call.metric, **call.options | {"batch_size": 1})
+            elif value is not None:
+                self._module.log(prefix + name, value, **options)
+        return True
+
+    def _states_of(self, call: Logged) -> list[Any]:
+        source = self._step.source
+        groups = states_by_metric(source.effects.layout) if call.metric is not None else {}
+        return next((keys for number, keys in groups.items() if source.metrics[number] is call.metric), [])
+
+    def windows(self) -> dict[str, int]:
+        """For each logged name, how many of the latest steps its mean is taken over."""
+        calls = {key[1]: call for key, call in self._step.source.effects.notes.items() if key[0] == _LOGGED}
+        keys = {name: (*self._states_of(call), (_LOGGED, name))[0] for name, call in calls.items()}
+        lengths = self._step.window_lengths() if keys else {}
+        return {name: lengths[key] for name, key in keys.items() if key in lengths}
 
     def output(self) -> tuple[Tensor, dict[str, Any]]:
         """What hooks get for the step: the latest noisy means, NaN while there is none, and empty rows."""
@@ -114,6 +150,27 @@ class PrivateLogs:
         for key in {LOSS, *(key for key in effects.layout if key[0] == _RETURNED)}:
             extras[key[1]] = torch.full((), float(self._means.get(key, math.nan)), device=device)
         return extras.pop("loss"), extras
+
+    @contextmanager
+    def unsummed_metrics_as_nan(self) -> Iterator[None]:
+        """A metric that keeps lists, such as AUROC, gets nothing from the step, and would fail at the epoch's end."""
+        with ExitStack() as stack:
+            for metric in self._module.modules():
+                if isinstance(metric, Metric) and metric.metric_state and _torch.summed_states(metric) is None:
+                    compute = partial(self._compute_unless_empty, metric, metric.compute)
+                    stack.enter_context(patch_attributes(metric, compute=compute))
+            yield
+
+    def _compute_unless_empty(self, metric: Metric, compute: Callable[[], Any]) -> Any:
+        if not (self._trainer.training and self._step.checked and is_empty(metric)):
+            return compute()
+        name = type(metric).__name__
+        self._step.source.runner.remarks.say(
+            f"empty {name}",
+            f"{name} has states that are not sums over samples, so training samples cannot update it privately, and "
+            "it computes NaN. For AUROC and its kin, pass thresholds=, or compute the metric on validation data.",
+        )
+        return torch.full((), math.nan, device=metric.device)
 
 
 def _is_scalar(value: Any) -> bool:

@@ -1,5 +1,7 @@
 """What a private fit tells the user: a message at the start, epsilon in the progress bar, and rows for the loggers."""
 
+from collections.abc import Callable
+
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -16,8 +18,15 @@ from lightning_persample.tracking._privacy_log import PrivacyLog
 class Progress:
     """Shows only what is public or covered by epsilon, unless ``statistics="exact"`` asks for more."""
 
-    def __init__(self, trainer: Trainer, state: PrivacyState, plan: Plan, steps_left: int | None) -> None:
-        self._trainer, self._state = trainer, state
+    def __init__(
+        self,
+        trainer: Trainer,
+        state: PrivacyState,
+        plan: Plan,
+        steps_left: int | None,
+        windows: Callable[[], dict[str, int]],
+    ) -> None:
+        self._trainer, self._state, self._windows = trainer, state, windows
         self._unlogged = False
         _announce(trainer, state, plan, steps_left)
         planned = {
@@ -65,8 +74,10 @@ class Progress:
             quantiles = {q: found.quantile(q) for q in QUANTILES}
             shown = NormStatistics(found.edges, found.shares, quantiles, found.clipped_fraction)
             statistics["private" if found.private else "exact"] = shown
-        noise = self._state.budget.noise_multiplier or 0.0
-        self._log.step(epsilon=epsilon, noise_multiplier=noise, max_grad_norm=self._state.clipper.bound, **statistics)
+        noise, bound = self._state.budget.noise_multiplier or 0.0, self._state.clipper.bound
+        self._log.step(
+            epsilon=epsilon, noise_multiplier=noise, max_grad_norm=bound, windows=self._windows(), **statistics
+        )
 
 
 def _announce(trainer: Trainer, state: PrivacyState, plan: Plan, steps_left: int | None) -> None:

@@ -19,8 +19,8 @@ from lightning_persample.plugin._feed import takes_iterator
 from lightning_persample.privacy._batch_norm import batch_norm_problems
 from lightning_persample.privacy._layers import layer_problems
 from lightning_persample.privacy._safeguards import ModelParameters
+from lightning_persample.tracking._keys import NOT_PRIVATE
 
-NOT_PRIVATE = "not_private/"
 REEVALUATION = (
     "evaluates the loss more than once a step, as LBFGS and SAM do, and each evaluation would need its own noise and "
     "accounting. Use an optimizer that takes one gradient a step, such as SGD or Adam."

@@ -30,6 +30,7 @@ def add_to_metrics(
     for number, keys in groups.items():
         for name, state in _states(metrics[number], keys, means, size).items():
             setattr(metrics[number], name, getattr(metrics[number], name) + state)
+        _torch.forget_result(metrics[number])
 
 
 def value_of(metric: Metric, keys: Keys, means: Mapping[Hashable, Tensor], size: float) -> Any:
@@ -38,6 +39,12 @@ def value_of(metric: Metric, keys: Keys, means: Mapping[Hashable, Tensor], size:
         return None
     with patch_attributes(metric, **states):
         return type(metric).compute(metric)
+
+
+def is_empty(metric: Metric) -> bool:
+    """Whether nothing has been added to the metric since it was reset."""
+    lists = [state for state in metric.metric_state.values() if isinstance(state, list)]
+    return not metric.update_called or (bool(lists) and not any(lists))
 
 
 def _states(metric: Metric, keys: Keys, means: Mapping[Hashable, Tensor], size: float) -> dict[str, Tensor]:

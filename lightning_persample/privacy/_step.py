@@ -9,7 +9,7 @@ The numbers q, C and s_g come from one frozen `Mechanism`, and the ledger's leng
 With `bands`, items take turns to be drawn and the noise is correlated between steps, as `privacy.bands` explains.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,9 +29,11 @@ from lightning_persample.model._sharding import sharding_problems
 from lightning_persample.privacy._curves import Curves
 from lightning_persample.privacy._disclosure import Disclosure
 from lightning_persample.privacy._errors import PrivacyError, refuse
+from lightning_persample.privacy._idle import IdleWatch
 from lightning_persample.privacy._kept_state import THAWED
 from lightning_persample.privacy._layers import layer_problems
 from lightning_persample.privacy._mechanism import Mechanism
+from lightning_persample.privacy._metric_means import add_to_metrics, states_by_metric
 from lightning_persample.privacy._noise import IndependentNoise
 from lightning_persample.privacy._optimizers import held_by, warn_of_unheld, without_optimizer_steps
 from lightning_persample.privacy._poisson_loader import Batching, PoissonLoader
@@ -97,6 +99,8 @@ class Step:
         self._planned: Any = None
         self._trained: set[tuple[str, ...]] = set()
         self._unknown: list[Any] = []
+        self._means: dict[Hashable, Tensor] | None = None
+        self._idle = IdleWatch(state, speaks=ranks.rank == 0)
 
     def load(self, loader: Any, batching: Batching, more_problems: Callable[[list[str]], list[str]]) -> None:
         """Train from this loader from now on, or refuse on all ranks, with `more_problems(problems)` in the list."""
@@ -247,8 +251,13 @@ class Step:
         self._spend(step)
         # All that follows is post-processing.
         self.curves.push(step.mechanism, step.total.extra)
+        self._means = None
         effects = self.source.effects
         effects.apply(self.means() if effects.stored else {}, self._unknown)
+        if states := states_by_metric(effects.layout):
+            share = step.mechanism.sampler.expected_size / self._ranks.world_size
+            add_to_metrics(self.source.metrics, states, self.means(), share)
+        self._idle.stepped()
         for name, row in self.source.padding_rows.items():
             step.total.zero_row(name, row)
         return step.total.by_parameter()
@@ -270,12 +279,23 @@ class Step:
         self._state.budget.ledger.add(step.mechanism.entry)
         self._state.record(step.mechanism, step.total.extra, method=self.source.method)
 
-    def means(self, together: Iterable[Iterable[Hashable]] = (), *, exact: bool = False) -> dict[Hashable, Tensor]:
+    def means(self, *, exact: bool = False) -> dict[Hashable, Tensor]:
         """The noisy mean of each value that the latest step reported, where there is one. It waits for the device."""
+        if exact:
+            return self._by_key(self.curves.exact_means)
+        if self._means is None:
+            self._means = self._by_key(self.curves.means)
+        return self._means
+
+    def window_lengths(self) -> dict[Hashable, int]:
+        """Over how many of the latest steps each of `means` is taken."""
+        return self._by_key(self.curves.window_lengths)
+
+    def _by_key(self, read: Callable[[Any], dict[Hashable, Any]]) -> dict[Hashable, Any]:
+        """The states of a metric share one window, and equal values one release."""
         same = self.source.effects.same if self.checked else {}
-        groups = [[same[key] for key in keys] for keys in together]
-        means = self.curves.exact_means(groups) if exact else self.curves.means(groups)
-        return {key: means[first] for key, first in same.items() if first in means}
+        found = read([[same[key] for key in keys] for keys in states_by_metric(same).values()])
+        return {key: found[first] for key, first in same.items() if first in found}
 
     def explain(self) -> str:
         """How each parameter's per-sample gradient is computed, and why."""

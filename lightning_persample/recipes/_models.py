@@ -8,7 +8,6 @@ from lightning import LightningModule
 from torch import Tensor, nn
 from torchmetrics.classification import MulticlassAccuracy
 
-from lightning_persample import DifferentialPrivacy
 from lightning_persample.privacy._settings import check_count
 
 
@@ -22,10 +21,11 @@ class _Classifier(LightningModule):
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         inputs, labels = batch
-        loss = F.cross_entropy(self(inputs), labels)
-        # The training loss carries no noise, so epsilon would not cover it.
-        if not any(isinstance(callback, DifferentialPrivacy) for callback in vars(self.trainer)["callbacks"]):
-            self.log("train/loss", loss, batch_size=len(labels))
+        logits = self(inputs)
+        loss = F.cross_entropy(logits, labels)
+        # Under privacy these become noisy means. As a scalar, accuracy needs less noise than a metric's four states.
+        self.log("train/loss", loss, batch_size=len(labels))
+        self.log("train/accuracy", (logits.argmax(dim=1) == labels).float().mean(), batch_size=len(labels))
         return loss
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:

@@ -18,6 +18,9 @@ CLIPPED_FRACTION = "grad_norm/clipped_fraction"
 LAYER = "grad_norm/layer/"
 LARGEST = "grad_norm/largest"
 NOISE_SCALE = "grad_noise_scale"
+WINDOW = "privacy/window/"
+TRAIN_LOSS = "train/loss"
+TRAIN_ACCURACY = "train/accuracy"
 
 QUANTILES = (0.1, 0.25, 0.5, 0.75, 0.9)
 

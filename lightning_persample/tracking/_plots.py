@@ -42,6 +42,7 @@ STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
 }
 PAGE_WIDTH = 7.0  # inches, across both columns of a paper
+_ROWS = (("norms",), ("clipped", "scale", "quality"), ("loss", "accuracy"))
 
 
 def plot_run(folder: str | os.PathLike[str], metric: str = "val/accuracy", title: str | None = None) -> Path | None:
@@ -55,14 +56,17 @@ def plot_run(folder: str | os.PathLike[str], metric: str = "val/accuracy", title
         "clipped": prefix + keys.CLIPPED_FRACTION,
         "scale": keys.NOISE_SCALE,
         "quality": metric,
+        "loss": keys.TRAIN_LOSS,
+        "accuracy": keys.TRAIN_ACCURACY,
     }
     data = {panel: history[key] for panel, key in available.items() if key in history}
     if not data:
         return None
-    lower = [panel for panel in data if panel != "norms"]
-    mosaic = [row for row in (["norms"] * max(len(lower), 1) if "norms" in data else [], lower) if row]
+    rows = [[panel for panel in row if panel in data] for row in _ROWS if not data.keys().isdisjoint(row)]
+    columns = math.lcm(*map(len, rows))
+    mosaic = [[panel for panel in row for _ in range(columns // len(row))] for row in rows]
     path = Path(folder) / "report.png"
-    with _figure(path, PAGE_WIDTH if "norms" in data or len(lower) > 1 else PAGE_WIDTH / 2, 2.4 * len(mosaic)) as fig:
+    with _figure(path, PAGE_WIDTH if "norms" in data or columns > 1 else PAGE_WIDTH / 2, 2.4 * len(mosaic)) as fig:
         axes = fig.subplot_mosaic(mosaic)  # type: ignore[arg-type]
         titles = {}
         if "norms" in data:
@@ -80,7 +84,11 @@ def plot_run(folder: str | os.PathLike[str], metric: str = "val/accuracy", title
             titles["scale"] = "Gradient noise scale"
         if "quality" in data:
             titles["quality"] = _quality(axes["quality"], data["quality"], history.get(keys.EPSILON, {}), metric)
-        for letter, (panel, text) in zip("abcd", titles.items(), strict=False):
+        for panel in "loss", "accuracy":
+            if panel in data:
+                _over_steps(axes[panel], data[panel], ylabel=f"Training {panel}")
+                titles[panel] = f"Training {panel}" + _window_note(history.get(keys.WINDOW + available[panel]))
+        for letter, (panel, text) in zip("abcdef", titles.items(), strict=False):
             axes[panel].set_title(f"({letter}) {text}" if len(titles) > 1 else text)
         if title:
             fig.suptitle(_literal(title))
@@ -217,6 +225,11 @@ def _over_steps(axes: Axes, series: Series, **settings: Any) -> None:
     axes.set_xlim(left=0)
     axes.locator_params(axis="x", integer=True)
     axes.grid(True)
+
+
+def _window_note(windows: Series | None) -> str:
+    """A noisy mean lags behind training by about half its window."""
+    return f" (noisy mean of up to {max(windows.values()):g} steps)" if windows else ""
 
 
 def _quality(axes: Axes, values: Series, epsilons: Series, metric: str) -> str:

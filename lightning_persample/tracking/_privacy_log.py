@@ -38,14 +38,16 @@ class PrivacyLog:
         epsilon: float,
         noise_multiplier: float,
         max_grad_norm: float,
+        windows: Mapping[str, int],
         private: NormStatistics | None = None,
         exact: NormStatistics | None = None,
     ) -> None:
-        """Logs a row for the optimizer step just taken."""
+        """Logs a row for the optimizer step just taken. `windows` has the steps behind each noisy mean, by its key."""
         row: dict[str, float | Histogram] = {
             keys.EPSILON: epsilon,
             keys.NOISE_MULTIPLIER: noise_multiplier,
             keys.MAX_GRAD_NORM: max_grad_norm,
+            **{keys.WINDOW + name: float(length) for name, length in windows.items()},
         }
         if private is not None:
             row |= private.row()

@@ -13,7 +13,8 @@ def create_workspace(
 ) -> str:
     """Saves a new workspace in the W&B project `entity/project`, and returns its URL.
 
-    `metric` is the logged key that measures quality. Needs a W&B login and the `workspace` extra.
+    `metric` is the logged key that measures quality. The training panels show `train/loss` and `train/accuracy`.
+    Needs a W&B login and the `workspace` extra.
     """
     for argument, value in {"entity": entity, "project": project, "name": name, "metric": metric}.items():
         if not isinstance(value, str) or not value.strip():
@@ -38,6 +39,11 @@ def create_workspace(
             panels.LinePlot(title="Quality against epsilon", x=keys.EPSILON, y=[metric]),
             over_steps("Epsilon", keys.EPSILON),
             over_steps("Noise multiplier", keys.NOISE_MULTIPLIER),
+        ],
+        "Training": [
+            over_steps("Training loss", keys.TRAIN_LOSS),
+            over_steps("Training accuracy", keys.TRAIN_ACCURACY),
+            over_steps("Steps behind each noisy mean", pattern=f"^{re.escape(keys.WINDOW)}"),
         ],
         "Gradient norms": [
             # W&B draws a line plot of a histogram as a heat map.

@@ -5,6 +5,7 @@ import ctypes
 import math
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -99,12 +100,12 @@ def activation_checkpointing(method):
     assert_as_by_hand(Net(reentrant=False), method=method)
 
 
-@on(2)
-def reentrant_checkpointing():
-    assert_as_by_hand(Net(reentrant=True, reuse=False), isolation="loop")
+@on(2, method=METHODS)
+def reentrant_checkpointing(method):
+    assert_as_by_hand(Net(reentrant=True, reuse=False), method=method)
     net = shard(Net(reentrant=True))
     with pytest.raises(PrivacyError, match="use_reentrant=False"):
-        gradient(training(net, texts()), net)
+        gradient(training(net, texts(), method=method), net)
 
 
 @on(2, method=METHODS)
@@ -325,18 +326,18 @@ def no_rank_holds_the_whole_model(method):
 # Errors and refusals
 
 
-@on(2, 3, where=["forward", "backward"])
-def an_error_on_one_rank(where):
-    """The other ranks have most of a long draw left."""
-    net, calls = shard(Net()), []
-    private = training(net, texts([4] * 60), micro_batch_size=1)
+@on(2, 3, where=["forward", "backward"], sample=["real", "made-up"])
+def an_error_on_one_rank(where, sample):
+    """The other ranks have most of a long draw left. A step that has met a real sample is spent."""
+    net, calls, items = shard(Net()), SimpleQueue(), texts([4] * 60)
+    private = training(net, items, micro_batch_size=1, method="loop" if sample == "real" else "auto")
 
     def fail(*_):
         raise ValueError("a bad sample")
 
     def loss(net, tokens):
-        calls.append(None)
-        if private.steps and dist.get_rank() == 1:
+        calls.put(private.steps)
+        if private.steps and dist.get_rank() == 1 and (sample == "made-up" or torch.equal(tokens[0], items[1])):
             handle = net.blocks[1].register_forward_hook(
                 fail if where == "forward" else lambda _, __, output: output.register_hook(fail) and None
             )
@@ -345,10 +346,9 @@ def an_error_on_one_rank(where):
         return next_token(net, tokens)
 
     first = gradient(private, net, loss)
-    calls.clear()
     with pytest.raises((ValueError, RuntimeError), match="a bad sample"):
         gradient(private, net, loss)
-    assert len(calls) < 10 and private.steps == 1
+    assert sum(calls.get() for _ in range(calls.qsize())) < 20 and private.steps in (1 + (sample == "real"), 2)
     assert_near(gradient(private, net), first)
 
 

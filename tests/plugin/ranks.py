@@ -3,6 +3,7 @@
 Starting a process costs seconds, so one run holds many scenarios. Each rank writes the names of those that passed.
 """
 
+import math
 import multiprocessing
 import os
 import random
@@ -30,6 +31,7 @@ from lightning_persample import PerSampleStrategy, PrivacyError
 from lightning_persample.distributed import _sum
 from tests.plugin import parts
 from tests.plugin.parts import Counter, Net, bags, by_hand, loader, noiseless, private, rows, weights
+from tests.plugin.test_curves import Still
 from tests.plugin.test_manual import Adversarial
 from tests.privacy.test_training import exact, train, training
 
@@ -122,7 +124,7 @@ class Logging(Net):
         self.lengths, self.eager, self.checked = MeanMetric(), MeanMetric(dist_sync_on_step=True), MeanMetric()
 
     def training_step(self, batch, batch_idx):
-        lengths = torch.full((len(batch[0]),), float(batch[0].shape[1]), device=self.device)
+        lengths = (batch[0] != 0).any(2).sum(1).float()
         self.log("length", lengths.mean(), on_step=True, on_epoch=True, sync_dist=True)
         self.log("rows", lengths.sum(), reduce_fx="sum", sync_dist=True)
         self.lengths(lengths)
@@ -175,12 +177,30 @@ class Collecting(Net):
 def list_metrics():
     """With one bag a rank has no sample at all, and with more the ranks run different numbers of micro-batches."""
     for lengths in (5,), (3, 1, 2):
-        for privacy in False, True:
-            data, model = bags(lengths), Collecting()
-            fit = trainer(*[noiseless(data)] * privacy, max_epochs=2)
-            fit.fit(model, loader(data, batch_size=8))
-            assert model.seen == [([y for _, y in data], 1)] * 2
-            assert fit.callback_metrics["auroc"] == (len(data) == 3)
+        data, model = bags(lengths), Collecting()
+        (fit := trainer(max_epochs=2)).fit(model, loader(data, batch_size=8))
+        assert model.seen == [([y for _, y in data], 1)] * 2
+        assert fit.callback_metrics["auroc"] == (len(data) == 3)
+        (fit := trainer(noiseless(data), max_epochs=2)).fit(model := Collecting(), loader(data, batch_size=8))
+        assert "auroc" not in fit.callback_metrics and str(model.seen) == str([([math.nan], math.nan)] * 2)
+
+
+def curves():
+    """The noisy means cover all ranks' samples, and agree. What one rank alone logs of its samples is withheld."""
+
+    def log(self, x, y, logits, loss):
+        self.log("rank", x[:, 0].mean(), on_step=False, on_epoch=True)
+        if self.global_rank == 0:
+            self.log("alone", loss, rank_zero_only=True)
+            self.log("rate", 0.25, rank_zero_only=True)
+
+    data = rows(60 * world())
+    data.tensors[0][:, 0] = 1 + torch.arange(len(data)) % world()
+    dp = private(noise_multiplier=0.2, expected_batch_size=len(data))
+    (fit := trainer(dp, max_epochs=12)).fit(built(Still, log), loader(data, batch_size=60))
+    assert fit.callback_metrics["rank"].item() == pytest.approx((1 + world()) / 2, rel=0.15)
+    assert_same_on_all_ranks(fit.callback_metrics["rank"].item())
+    assert "alone" not in fit.callback_metrics and fit.callback_metrics.get("rate") == (None if rank() else 0.25)
 
 
 def groups_and_weights():
@@ -523,6 +543,7 @@ SCENARIOS = {
         draws,
         logs,
         list_metrics,
+        curves,
         groups_and_weights,
         refusals,
         augmentation,

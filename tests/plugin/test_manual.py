@@ -75,16 +75,51 @@ def test_two_optimizers(toggle):
 
 
 @pytest.mark.parametrize(
-    ("length", "options", "steps", "least"),
-    [
-        ({"max_epochs": 2}, {}, 6, 2.95),
-        ({"max_steps": 12}, {}, 6, 2.0),
-        ({"max_steps": 12}, {"total_steps": 6}, 6, 2.95),
-    ],
+    ("length", "options"), [({"max_epochs": 2}, {}), ({"max_steps": 12}, {}), ({"max_steps": 12}, {"total_steps": 6})]
 )
-def test_a_target_holds_with_two_optimizers(length, options, steps, least):
+def test_a_target_is_met_with_two_optimizers(length, options):
     trainer(dp := private(target_epsilon=3.0, **options), **length).fit(Adversarial(), loader())
-    assert dp.steps == steps and least < dp.epsilon <= 3 and len(dp.report().entries) == 1
+    assert dp.steps == 6 and 2.95 < dp.epsilon <= 3 and len(dp.report().entries) == 1
+
+
+class Paced(Adversarial):
+    """``pattern(batch number)`` gives whether that batch uses its draw, and whether it steps the other optimizer."""
+
+    def __init__(self, pattern):
+        super().__init__()
+        self.pattern, self.batches = pattern, 0
+
+    def training_step(self, draw):
+        (for_head, for_body), (draws, other) = self.optimizers(), self.pattern(self.batches)
+        self.batches += 1
+        if draws:
+            draw.backward(self.loss, parameters=self.head.parameters())
+            for_head.step()
+        if other:
+            for_body.step()
+
+
+PATTERNS = {
+    "in turn": lambda batch: (batch % 2 == 0, batch % 2 == 1),
+    "the other every third": lambda batch: (True, batch % 3 == 0),
+    "the other never": lambda batch: (True, False),
+    "a draw every third": lambda batch: (batch % 3 == 2, True),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_a_target_is_spent_at_any_steady_pace_of_the_optimizers(pattern):
+    (fit := trainer(dp := private(target_epsilon=3.0), max_steps=48)).fit(Paced(PATTERNS[pattern]), loader())
+    assert fit.global_step == 48 and 2.85 < dp.epsilon <= 3
+
+
+@pytest.mark.slow
+def test_a_fit_whose_pace_falls_at_the_very_end_stops_within_its_target():
+    model = Paced(lambda batch: (True, batch < 5))
+    with pytest.warns(UserWarning, match="spent after 11 of max_steps=12"):
+        trainer(dp := private(target_epsilon=3.0), max_steps=12).fit(model, loader())
+    assert 2.95 < dp.epsilon <= 3
 
 
 def test_a_draw_that_is_left_unused_costs_nothing():
@@ -110,7 +145,7 @@ def test_only_the_loss_sees_samples_and_the_step_runs_on_empty_draws():
             super().training_step(draw, batch_idx)
 
         def loss(self, batch):
-            self.log("largest", batch[0].max(), reduce_fx="max", on_step=False, on_epoch=True)
+            self.log("mean", batch[0].mean(), on_step=False, on_epoch=True)
             return super().loss(batch)
 
     shown, kinds = [], []
@@ -118,7 +153,10 @@ def test_only_the_loss_sees_samples_and_the_step_runs_on_empty_draws():
         trainer(dp := private(expected_batch_size=0.1), max_steps=10).fit(Watching(), loader())
     assert kinds == [Draw] * 10 and dp.steps == 10
     (fit := trainer(noiseless(rows()), max_epochs=1)).fit(Watching(), loader())
-    assert fit.callback_metrics["largest"] == 2 * rows().tensors[0].max() and not torch.cat(shown).any()
+    torch.testing.assert_close(fit.callback_metrics["mean"], 2 * rows().tensors[0].mean())
+    assert (
+        all(torch.equal(batch, shown[0]) for batch in shown) and not torch.isin(shown[0] / 2, rows().tensors[0]).any()
+    )
 
 
 def test_a_draw_serves_once():

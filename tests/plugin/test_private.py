@@ -13,9 +13,9 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, StochasticWeightAveraging
 from torch import nn
 from torch.nn import functional as F
-from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_persample import DifferentialPrivacy, PerSampleStrategy
+from lightning_persample.gradients.replay._replay import Replay
 from tests.plugin.parts import (
     Counter,
     Net,
@@ -116,84 +116,45 @@ def test_accumulation_multiplies_the_default_rate():
 
 
 @pytest.mark.parametrize(("own", "strategys", "most"), [(None, None, 4), (3, None, 3), (None, 2, 2), (6, 2, 6)])
-def test_micro_batch_size(own, strategys, most):
-    sizes = []
-
-    class Sizes(Net):
-        def training_step(self, batch, batch_idx):
-            return {"loss": self.loss(batch), "size": [len(batch[0])] * len(batch[0])}
-
-        def on_train_batch_end(self, outputs, batch, batch_idx):
-            sizes.extend(outputs["size"])
-
+def test_micro_batch_size(own, strategys, most, monkeypatch):
+    sizes, run = [], Replay.run
+    monkeypatch.setattr(Replay, "run", lambda self, size, inputs: sizes.append(size) or run(self, size, inputs))
     data = rows()
     strategy = PerSampleStrategy(micro_batch_size=strategys)
-    trainer(noiseless(data, micro_batch_size=own), strategy=strategy).fit(Sizes(), loader(data))
-    assert sizes == [most] * 12
+    trainer(noiseless(data, micro_batch_size=own), strategy=strategy).fit(Net(), loader(data))
+    assert max(sizes) == most and sizes[-12 // most :] == [most] * (12 // most)
 
 
-@pytest.mark.parametrize("method", ["graph", "loop"])
-def test_logs_metrics_and_outputs_cover_each_sample_once(method):
-    class Logging(Net):
-        def __init__(self):
-            super().__init__()
-            self.accuracy = MulticlassAccuracy(3, average="micro")
-
-        def training_step(self, batch, batch_idx):
-            x, y = batch
-            self.accuracy(self(x), y)
-            self.log("mean", x[:, 0].mean(), True, on_step=True, on_epoch=True, batch_size=4)
-            self.log("count", float(len(x)), reduce_fx="sum")
-            self.log_dict({"most": x.max()}, reduce_fx=torch.max)
-            self.log("accuracy", self.accuracy, on_step=True, on_epoch=True)
-            return {"loss": self.loss(batch), "labels": y}
-
-        def on_train_batch_end(self, outputs, batch, batch_idx):
-            self.outputs = outputs
-
-    model, data = Logging(), rows(11)
-    x, y = data.tensors
-    accuracy, loss = (model(x).argmax(1) == y).float().mean(), model.loss((x, y)).detach()
-    fit = trainer(noiseless(data, method=method, micro_batch_size=3), max_epochs=1)
-    fit.fit(model, loader(data))
-    expected = {"count": torch.tensor(11.0), "most": x.max()}
-    expected |= {f"mean_{level}": x[:, 0].mean() for level in ("step", "epoch")}
-    expected |= {f"accuracy_{level}": accuracy for level in ("step", "epoch")}
-    torch.testing.assert_close({name: fit.callback_metrics[name] for name in expected}, expected, check_device=False)
-    torch.testing.assert_close(model.outputs, {"labels": y, "loss": loss}, check_device=False)
-
-
-def test_empty_draws_give_hooks_a_placeholder_and_log_nothing():
+def test_hooks_get_the_same_made_up_batch_whatever_is_drawn():
     class Watching(Net):
-        drawn = empty = 0
-
         def training_step(self, batch, batch_idx):
-            self.log("size", float(len(batch[0])), reduce_fx="sum")
+            self.log("first", batch[0][:, 0].mean())
             return {"loss": self.loss(batch), "labels": batch[1]}
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
-            x, _ = batch
-            assert bool(x.any()) == bool(len(outputs["labels"]))
-            self.drawn += len(outputs["labels"])
-            self.empty += not x.any()
+            assert outputs["labels"].shape == (0,) and torch.equal(batch[0], self.first)
 
-    model, logger = Watching(), L.pytorch.loggers.CSVLogger(".")
-    logged = []
-    logger.log_metrics = lambda metrics, step: logged.append(metrics.get("size", 0))
-    dp = private(expected_batch_size=0.5)
+        def on_train_batch_start(self, batch, batch_idx):
+            self.first = getattr(self, "first", batch[0])
+
+    model, logger, logged = Watching(), L.pytorch.loggers.CSVLogger("."), []
+    logger.log_metrics = lambda metrics, step: logged.extend([metrics["first"]] if "first" in metrics else [])
+    dp = private(noise_multiplier=0.0, expected_batch_size=0.5)
     with pytest.warns(UserWarning, match="expected_batch_size"):
         trainer(dp, max_steps=48, logger=logger, log_every_n_steps=1).fit(model, loader())
-    assert model.empty and model.drawn and dp.steps == 48
-    assert sum(logged) == model.drawn
+    assert model.first.shape == (1, 4) and not torch.isin(model.first.cpu(), rows().tensors[0]).any()
+    # Without noise, an empty draw has no mean.
+    assert dp.steps == 48 and 0 < len(logged) < 48
 
 
-def test_none_counts_as_zero():
+@pytest.mark.parametrize("method", ["graph", "loop"])
+def test_none_counts_as_zero(method):
     class Skipping(Counter):
         def training_step(self, batch):
             return None if batch[0] % 2 else super().training_step(batch)
 
     model, data = Skipping(4), list(range(4))
-    trainer(noiseless(data, max_grad_norm=1.0, method="loop")).fit(model, loader(data))
+    trainer(noiseless(data, max_grad_norm=1.0, method=method)).fit(model, loader(data))
     assert model.weight.tolist() == pytest.approx([0.25, 0, 0.25, 0], abs=1e-5)
 
 
@@ -297,10 +258,12 @@ def test_dropout_and_augmentation_are_secret_and_the_users_generators_come_back(
             L.seed_everything(1)
 
         def training_step(self, batch, batch_idx):
-            return {"loss": self.loss(batch), "x": batch[0], "mask": F.dropout(torch.ones(len(batch[0]), 64))}
+            masked = (F.dropout(batch[0].new_ones(64)) * self.probe[3:]).sum()
+            return (batch[0][:, :3] * self.probe[:3]).sum(1).mean() + masked
 
-        def on_train_batch_end(self, outputs, *_):
-            self.seen = outputs
+        def configure_optimizers(self):
+            self.probe = nn.Parameter(torch.zeros(67, device=self.device))
+            return super().configure_optimizers()
 
     L.seed_everything(0)
     models = [Reseeding(), Reseeding()]
@@ -309,10 +272,11 @@ def test_dropout_and_augmentation_are_secret_and_the_users_generators_come_back(
     for model in models:
         L.seed_everything(5, workers=True)
         data = loader(Augmented(), num_workers=workers, worker_init_fn=L.seed_everything)
-        trainer(noiseless(Augmented())).fit(model, data)
+        trainer(noiseless(Augmented(), max_grad_norm=100.0)).fit(model, data)
         assert generator_draws() == after
-    assert (models[0].seen["x"][:, :3] != models[1].seen["x"][:, :3]).any(0).all()
-    assert not torch.equal(models[0].seen["mask"], models[1].seen["mask"])
+    # The probe holds the mean of the augmented values, and that of the masks.
+    differs = models[0].probe != models[1].probe
+    assert differs[:3].all() and differs[3:].any()
 
 
 @pytest.mark.slow

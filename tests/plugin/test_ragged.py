@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections import namedtuple
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -14,8 +15,8 @@ from torch.utils import data as D
 from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_persample import PerSampleStrategy
-from lightning_persample.gradients._objective import is_dry_run
-from tests.plugin.parts import Counter, Net, bags, by_hand, loader, noiseless, pad, rows, trainer, weights
+from lightning_persample.data._logical_batch import LogicalBatch
+from tests.plugin.parts import Counter, Net, bags, by_hand, drained, loader, noiseless, pad, rows, trainer, weights
 
 Pair = namedtuple("Pair", "x y")
 
@@ -179,7 +180,8 @@ def test_evaluation_takes_ragged_batches_in_order(stage, by_callback, options):
     model, data = Evaluated(), bags(LENGTHS)
     strategy = "auto" if by_callback else PerSampleStrategy(micro_batch_size=3)
     run = trainer(*[noiseless(data)] * by_callback, strategy=strategy, num_sanity_val_steps=0, max_epochs=1)
-    getattr(run, stage)(model, *[loader(data, **options)] * (2 if stage == "fit" else 1))
+    others = [loader([(-x, y) for x, y in data], **options)] if stage == "fit" else []
+    getattr(run, stage)(model, *others, loader(data, **options))
     logits, labels = torch.cat([model(x[None]) for x, _ in data]).detach(), torch.tensor([y for _, y in data])
     assert model.order == [x[0, 0].item() for x, _ in data] and model.batches == (0 if stage == "test" else 3)
     torch.testing.assert_close(run.callback_metrics["loss"], F.cross_entropy(logits, labels))
@@ -213,18 +215,21 @@ def test_predictions_come_in_the_original_order(workers):
 
 @pytest.mark.parametrize("privacy", [False, True])
 def test_only_one_micro_batch_is_alive_at_a_time(privacy):
-    alive, most = weakref.WeakSet(), []
+    alive, most = SimpleQueue(), SimpleQueue()
 
     class Watching(Net):
         def training_step(self, batch, batch_idx):
-            most.append(len(alive))
-            alive.add(batch[0])
+            earlier = [reference for reference in drained(alive) if reference() is not None]
+            most.put(len(earlier))
+            for reference in *earlier, weakref.ref(batch[0]):
+                alive.put(reference)
             return self.loss(batch)
 
     data = bags(range(1, 41))
     trainer(*[noiseless(data)] * privacy, strategy="per_sample").fit(Watching(), loader(data, batch_size=40))
     # Lightning holds the first micro-batch for its hooks.
-    assert max(most[-39:]) <= 2
+    counts = drained(most)
+    assert len(counts) >= 40 and max(counts[-39:]) <= 2
 
 
 def test_one_device_leaves_no_process_group_or_rank_behind():
@@ -246,16 +251,16 @@ def test_what_the_strategy_does_not_take():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("privacy", [False, True])
-def test_cuda_with_pinned_batches_from_workers(privacy):
-    class Pinned(Net):
-        def on_before_batch_transfer(self, batch, dataloader_idx):
-            if not is_dry_run():  # A check collates its own few samples.
-                pinned.append(batch[0].is_pinned())
-            return batch
+def test_cuda_with_pinned_batches_from_workers(privacy, monkeypatch):
+    model, data, pinned, pin = Net(), bags(), [], LogicalBatch.pin_memory
 
-    model, data, pinned = Pinned(), bags(), []
+    def note(batch):
+        pinned.extend(micro.batch[0].is_pinned() for micro in pin(batch).micros)
+        return batch
+
+    monkeypatch.setattr(LogicalBatch, "pin_memory", note)
     expected = by_hand(model, data, 0.5 if privacy else None)
     run = trainer(*[noiseless(data)] * privacy, strategy="per_sample", accelerator="cuda", devices=1)
     run.fit(model, loader(data, batch_size=len(data), num_workers=1, pin_memory=True))
     torch.testing.assert_close(weights(model), expected, atol=1e-4, rtol=0)
-    assert pinned[0] and pinned[-1]
+    assert pinned and all(pinned)

@@ -211,29 +211,14 @@ class Plateau(Logging):
     def configure_optimizers(self):
         optimizer = super().configure_optimizers()
         scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
-        return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "loss_step"}
+        return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "not_private/loss_step"}
 
 
-def test_monitors_of_training_values():
-    refused("EarlyStopping", "'loss'", "validation", model=Logging(), callbacks=[EarlyStopping("loss")])
-    checkpoint = ModelCheckpoint(monitor="loss_epoch")
-    refused("ModelCheckpoint", "loss_epoch", model=Logging(), callbacks=[checkpoint], enable_checkpointing=True)
+def test_monitors_of_values_without_noise():
+    stop, best = EarlyStopping("not_private/loss"), ModelCheckpoint(monitor="not_private/loss_epoch")
+    refused("EarlyStopping", "without that prefix", model=Logging(), callbacks=[stop], dp=private(statistics="exact"))
+    refused("ModelCheckpoint", "loss_epoch", model=Logging(), callbacks=[best], enable_checkpointing=True)
     refused("ReduceLROnPlateau", "loss_step", model=Plateau())
-
-
-def test_a_monitor_of_a_training_value_that_another_hook_logs(tmp_path):
-    class Later(Net):
-        def on_train_batch_end(self, outputs, *_):
-            self.last = outputs["loss"]
-
-        def on_train_epoch_end(self):
-            self.log("last", self.last)
-
-    with pytest.raises(PrivacyError, match="ModelCheckpoint monitors 'last', which on_train_epoch_end"):
-        trainer(private(), ModelCheckpoint(monitor="last"), max_epochs=1, enable_checkpointing=True).fit(
-            Later(), loader()
-        )
-    assert not list(tmp_path.rglob("*.ckpt"))
 
 
 class Manual(Net):
@@ -326,7 +311,7 @@ def test_a_target_with_no_set_length(length):
 def test_problems_at_the_start_are_listed_together():
     model = Logging(nn.BatchNorm1d(6))
     model.head.bias.register_hook(print)
-    callbacks = [EarlyStopping("loss"), GradientAccumulationScheduler({1: 2})]
+    callbacks = [EarlyStopping("not_private/loss"), GradientAccumulationScheduler({1: 2})]
     words = ["body.1", "head.bias", "GradientAccumulationScheduler"]
     dp = private(target_epsilon=1.0)
     refused(*words, "EarlyStopping", "set length", model=model, callbacks=callbacks, dp=dp, max_epochs=-1)

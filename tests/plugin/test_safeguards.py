@@ -37,35 +37,48 @@ CHANGES = {
     "scheduler": lambda optimizer, scheduler: scheduler.step(),
     "rate": lambda optimizer, scheduler: optimizer.param_groups[0].update(lr=0.05),
     "step": lambda optimizer, scheduler: optimizer.step(),
-    "state": lambda optimizer, scheduler: optimizer.state[optimizer.param_groups[0]["params"][0]].update(seen=1),
 }
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize("method", ["graph", "loop"])
+@pytest.mark.parametrize(("change", "rate"), [("scheduler", 0.1 * 0.9**3), ("rate", 0.05)])
+def test_a_schedule_that_the_loss_steps_moves_once_a_step_whatever_is_drawn(change, rate, method):
+    model = Scheduled(CHANGES[change], 1, lambda: dp.steps)
+    trainer(dp := private(expected_batch_size=2, method=method), max_steps=4).fit(model, loader())
+    assert model.optimizer.param_groups[0]["lr"] == pytest.approx(rate)
+
+
 @pytest.mark.parametrize("plain", [False, True])
 @pytest.mark.parametrize("start", [0, 2])
-@pytest.mark.parametrize("change", CHANGES)
-def test_an_optimizer_that_the_loss_changes_is_put_back_and_refused(change, start, plain):
-    model = Scheduled(CHANGES[change], start, lambda: dp.steps)
+def test_an_optimizer_that_the_loss_steps_is_refused(start, plain):
+    model = Scheduled(CHANGES["step"], start, lambda: dp.steps)
     dp = exact(model, loader()) if plain else noiseless(rows())
-    with pytest.raises(PrivacyError, match=r"SGD is changed inside .* between steps"):
+    with pytest.raises(PrivacyError, match=r"SGD is stepped inside .* between steps"):
         if plain:
             train(dp, model, 4, optimizer=model.configure_optimizers()[0][0])
         else:
             trainer(dp, max_steps=4).fit(model, loader())
-    assert dp.steps == start and model.optimizer.param_groups[0]["lr"] == 0.1 and model.scheduler.last_epoch == 0
-    assert [list(state) for state in model.optimizer.state.values()] == [["momentum_buffer"]] * (4 if start else 0)
+    assert dp.steps == start and len(model.optimizer.state) == (4 if start else 0)
 
 
-def test_moments_that_the_loss_writes_to_are_dropped():
-    def change(optimizer, _):
-        for state in optimizer.state.values():
-            state["momentum_buffer"].add_(1)
+@pytest.mark.parametrize("method", ["auto", "loop"])
+@pytest.mark.parametrize("target", ["rate", "moments"])
+def test_a_sample_cannot_write_to_the_optimizer(target, method):
+    class Writing(Scheduled):
+        def loss(self, batch):
+            for state in self.optimizer.state.values() if target == "moments" else ():
+                state["momentum_buffer"].add_(batch[0].max().detach())
+            if target == "rate":
+                self.optimizer.param_groups[0]["lr"] = 0.1 * batch[0].abs().max().item()
+            return Net.loss(self, batch)
 
-    model = Scheduled(change, 1, lambda: dp.steps)
-    with pytest.raises(PrivacyError, match="state of SGD"):
-        trainer(dp := noiseless(rows()), max_steps=4).fit(model, loader())
-    assert not model.optimizer.state
+    model, twin = Writing(None, 9, int), Scheduled(None, 9, int)
+    twin.load_state_dict(model.state_dict())
+    with pytest.warns(UserWarning, match="put back"):
+        trainer(noiseless(rows(), method=method), max_steps=3).fit(model, loader())
+    trainer(noiseless(rows()), max_steps=3).fit(twin, loader())
+    torch.testing.assert_close(weights(model), weights(twin))
 
 
 class Stashing(Net):
@@ -150,20 +163,20 @@ class Tiny(Net):
 
 @pytest.mark.parametrize("method", ["auto", "loop"])
 @pytest.mark.parametrize("plain", [False, True])
-def test_float16_keeps_small_gradients_and_an_overflow_costs_only_its_own_sample(method, plain):
+def test_float16_keeps_small_gradients_and_a_sample_that_overflows_runs_again(method, plain):
     model, data = Tiny(), rows()
     before, wide = weights(model), copy.deepcopy(model)
-    others = torch.utils.data.Subset(data, range(1, 12))
-    trainer(noiseless(others)).fit(wide, loader(others))
     data.tensors[0][0, 0] = 1000
+    trainer(noiseless(data, max_grad_norm=5e-6)).fit(wide, loader(data))
     if plain:
+        ours = exact(model, loader(data), method=method, max_grad_norm=5e-6)
         with torch.autocast("cpu", torch.float16):
-            train(exact(model, loader(data), method=method), model, 1, optimizer=model.configure_optimizers())
+            train(ours, model, 1, optimizer=model.configure_optimizers())
     else:
         plugin = MixedPrecision("16-mixed", "cpu", scaler=(scaler := torch.amp.GradScaler("cpu")))
-        trainer(noiseless(data, method=method), plugins=[plugin]).fit(model, loader(data))
+        trainer(noiseless(data, method=method, max_grad_norm=5e-6), plugins=[plugin]).fit(model, loader(data))
         assert plugin.scaler is scaler
-    expected = (weights(wide) - before) * 11 / 12
+    expected = weights(wide) - before
     assert (weights(model) - before - expected).norm() < 0.01 * expected.norm()
 
 

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_persample import PerSampleGradients
+from lightning_persample.recipes import Digits, DigitsCNN
 from lightning_persample.tracking._history import HistoryLogger, read_history
 from tests.tracking.fits import Classifier, private, quiet_trainer
 
@@ -62,3 +63,26 @@ def clipped_fraction_errors(folder, seed, epochs=10):
 @pytest.mark.filterwarnings("ignore:.*seed")
 def test_the_noisy_clipped_fraction_is_near_the_exact_one(tmp_path):
     assert statistics.median(clipped_fraction_errors(tmp_path, seed=0)) < 0.1
+
+
+def curve_errors(folder, seed):
+    """By key, the demo's relative errors after the first epoch, against the true means over the same windows."""
+    torch.manual_seed(0)
+    privacy = private(noise_multiplier=None, target_epsilon=3.0, statistics="exact", seed=seed)
+    trainer = quiet_trainer(
+        privacy, max_epochs=30, log_every_n_steps=3, logger=HistoryLogger(folder), limit_val_batches=0
+    )
+    trainer.fit(DigitsCNN(), Digits())
+    history = read_history(folder)
+    steps = [step for step in history["privacy/max_grad_norm"] if step >= trainer.num_training_batches]
+    return {
+        key: [abs(history[key][step] / history["not_private/" + key][step] - 1) for step in steps]
+        for key in ("train/loss", "train/accuracy")
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*seed")
+def test_the_demos_curves_are_within_a_tenth_for_nine_rows_in_ten(tmp_path):
+    for errors in curve_errors(tmp_path, seed=0).values():
+        assert sum(error <= 0.1 for error in errors) >= 0.9 * len(errors) > 50

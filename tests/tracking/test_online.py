@@ -9,8 +9,9 @@ import pytest
 import wandb
 
 from lightning_persample import PerSampleGradients
+from lightning_persample.recipes import Digits, DigitsCNN
 from lightning_persample.tracking import create_workspace
-from tests.tracking.fits import fit, private, wandb_logger
+from tests.tracking.fits import fit, private, quiet_trainer, wandb_logger
 from tests.tracking.offline import read_run, read_runs
 from tests.tracking.server import serving
 
@@ -69,6 +70,8 @@ def test_every_panel_of_the_workspace_shows_something_that_real_runs_log(monkeyp
     for callback in (private(), PerSampleGradients()):
         fit(callback, logger=wandb_logger())
         wandb.finish()
+    quiet_trainer(private(), max_steps=8, logger=wandb_logger()).fit(DigitsCNN(), Digits())
+    wandb.finish()
     runs = read_runs()
     logged = {key for run in runs for key in run.keys if not key.startswith("_")}
     known = {f"summary:{key}" for key in logged} | {f"config:{key}.value" for run in runs for key in run.config}
@@ -81,7 +84,7 @@ def test_every_panel_of_the_workspace_shows_something_that_real_runs_log(monkeyp
 
     sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
     panels = [panel for section in sections for panel in section["panels"]]
-    assert len(panels) == 11
+    assert len(panels) == 14
     for panel in panels:
         config = panel["config"]
         if panel["viewType"] == "Run History Line Plot":

@@ -36,6 +36,18 @@ def test_report_shows_norms_with_the_bound_the_clipped_fraction_and_accuracy_aga
 
 
 @pytest.mark.slow
+def test_report_shows_the_training_curves_and_how_far_they_lag(tmp_path, drawn):
+    write_run(tmp_path, [9, 19])
+    for step in 9, 19:
+        row = {"train/loss": 2.0 - step, "train/accuracy": 0.5, "privacy/window/train/loss": step + 1.0}
+        HistoryLogger(tmp_path).log_metrics(row, step)
+    plot_run(tmp_path)
+    found = panels(drawn[0])
+    assert list(found)[3:] == ["(d) Training loss (noisy mean of up to 20 steps)", "(e) Training accuracy"]
+    assert list(found.values())[3].lines[0].get_xydata().tolist() == [[10, -7], [20, -17]]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [[9], [9, 19, 29, 39, 49]], ids=["in every column", "in one column"])
 def test_the_norms_of_a_rare_class_are_in_view(tmp_path, drawn, steps):
     logger, edges = HistoryLogger(tmp_path), [1e-4, 1e-3, 0.5, 1, 100, 200]
