@@ -293,7 +293,7 @@ def make(seed, interacts=True):
 
 
 def outcome(seed):
-    """`"refused"` or `"bounded"`. It fails if the bound does, or if the step without the interaction is not recorded."""
+    """`"refused"` or `"bounded"`. It fails if the bound does, or if the plain step is not recorded."""
     step, items, planted, options, description = make(seed, interacts=False)
     parts = {name: options[name] for name in ("body", "collate", "transfer") if name in options}
     others, own = by_hand(step, items, **parts), by_hand(step, [planted], **parts)
