@@ -71,7 +71,8 @@ class DifferentialPrivacy(Accounted, Returning):
 
     Args:
         delta: The delta of the guarantee, usually well below one over the dataset's size.
-        max_grad_norm: The bound on each sample's gradient norm; with adaptive clipping, its first value.
+        max_grad_norm: The bound on each sample's gradient norm; with adaptive clipping, its first value. With
+            ``clipping="per_layer"`` it may map the paths of parameters or modules to their own bounds.
         target_epsilon: Set the noise so that training ends within this. Give this or ``noise_multiplier``.
         noise_multiplier: The noise of a whole step, statistics included, over its sensitivity. 0 gives no privacy.
         noise_schedule: With ``target_epsilon``, the relative noise of equally long stages of the run. ``[2, 1]`` gives
@@ -105,7 +106,7 @@ class DifferentialPrivacy(Accounted, Returning):
         self,
         *,
         delta: float,
-        max_grad_norm: float,
+        max_grad_norm: float | Mapping[str, float],
         target_epsilon: float | None = None,
         noise_multiplier: float | None = None,
         clipping: str = "flat",
@@ -128,7 +129,7 @@ class DifferentialPrivacy(Accounted, Returning):
         self._micro_batch_size = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
         settings = PrivacySettings(
             delta=delta,
-            max_grad_norm=max_grad_norm,
+            max_grad_norm=max_grad_norm,  # type: ignore[arg-type]
             target_epsilon=target_epsilon,
             noise_multiplier=noise_multiplier,
             noise_schedule=noise_schedule,  # type: ignore[arg-type]

@@ -3,13 +3,13 @@
 import math
 import reprlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
 from lightning_persample.data._groups import GroupBy
-from lightning_persample.privacy._clipping import CLIPPERS
+from lightning_persample.privacy._clipping import CLIPPERS, Clipper, PerLayer
 
 STATISTICS_MODES = ("private", "exact", "off")
 
@@ -87,6 +87,8 @@ class PrivacySettings:
     group_by: GroupBy | None = field(default=None, repr=False)
     unit: str | None = None
     seed: int | None = field(default=None, repr=False)
+    layer_bounds: dict[str, float] | None = field(default=None, init=False)
+    """A mapping that was given as `max_grad_norm`, which then holds the norm of its bounds."""
 
     def __post_init__(self) -> None:
         if (self.target_epsilon is None) == (self.noise_multiplier is None):
@@ -97,6 +99,10 @@ class PrivacySettings:
         if self.noise_schedule is not None and self.target_epsilon is None:
             raise ValueError("noise_schedule needs target_epsilon. Without one, set noise_multiplier between steps.")
         self._normalize("delta", check_fraction)
+        if isinstance(self.max_grad_norm, Mapping):
+            bounds = _check_layer_bounds(self.max_grad_norm, self.clipping)
+            object.__setattr__(self, "layer_bounds", bounds)
+            object.__setattr__(self, "max_grad_norm", math.hypot(*bounds.values()))
         self._normalize("max_grad_norm", check_positive)
         self._normalize("clipping", check_choice, tuple(CLIPPERS))
         self._normalize("clipping_quantile", check_fraction)
@@ -128,6 +134,11 @@ class PrivacySettings:
         # A NumPy scalar that reached a checkpoint would stop it loading with weights_only=True.
         object.__setattr__(self, name, check(name, getattr(self, name), *arguments))
 
+    def clipper(self) -> Clipper:
+        if self.layer_bounds is None:
+            return CLIPPERS[self.clipping](self.max_grad_norm)
+        return PerLayer(self.max_grad_norm, tuple(self.layer_bounds.items()))
+
     @property
     def noisy_counts(self) -> bool:
         """Whether each step releases the noisy histogram of norms, which adaptive clipping always needs."""
@@ -142,6 +153,7 @@ class PrivacySettings:
         values = dict(vars(self))
         values["grouped"] = values.pop("group_by") is not None
         values["seeded"] = values.pop("seed") is not None
+        values["max_grad_norm"] = values.pop("layer_bounds", None) or self.max_grad_norm
         return values
 
 
@@ -160,6 +172,17 @@ def _check_schedule(name: str, value: Any) -> tuple[float, ...]:
         )
     factors = [check_positive(f"Each value of {name}", factor) for factor in stages]
     return tuple(factor / min(factors) for factor in factors)
+
+
+def _check_layer_bounds(bounds: Mapping[Any, Any], clipping: str) -> dict[str, float]:
+    if clipping != "per_layer":
+        raise ValueError(f'A max_grad_norm for each layer needs clipping="per_layer", got clipping={clipping!r}.')
+    if not bounds or not all(isinstance(path, str) for path in bounds):
+        raise ValueError(
+            'max_grad_norm must map the paths of parameters or modules to bounds, such as {"0.weight": 0.1}, got '
+            f"{reprlib.repr(bounds)}."
+        )
+    return {str(path): check_positive(f"max_grad_norm[{path!r}]", bound) for path, bound in bounds.items()}
 
 
 def _check_bands(name: str, value: Any) -> int | str:

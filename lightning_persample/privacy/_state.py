@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 
 from lightning_persample.data._groups import Groups
-from lightning_persample.privacy._clipping import CLIPPERS
 from lightning_persample.privacy._grouping import UNNAMED, Grouping, refuse_another_unit, refuse_other_groups
 from lightning_persample.privacy._histogram import NormCounter, NormStatistics, Window
 from lightning_persample.privacy._mechanism import Mechanism
@@ -38,7 +37,7 @@ class PrivacyState:
             self._unconfirmed = _grouping_in(self.history, self.budget)
         self._give_unit(self.history, self.budget.steps)
         self.continued_steps = self.budget.steps
-        self.clipper = CLIPPERS[settings.clipping](settings.max_grad_norm)
+        self.clipper = settings.clipper()
         self.in_a_fit = False
         self._noisy = Window(settings.max_grad_norm, private=True)
         self._exact = Window(settings.max_grad_norm, private=False)

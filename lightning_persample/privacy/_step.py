@@ -159,6 +159,7 @@ class Step:
         def inspect() -> tuple[list[str], dict[str, Any]]:
             parameters, samples = ModelParameters.of(self._model), self.loader.check_samples()
             found = problems + parameters.problems + layer_problems(self._model)
+            found += self._state.clipper.problems([*dict(self._model.named_parameters())], [*parameters.trainable])
             try:
                 with self._around_the_loss(parameters):
                     self.source.check(self._with_roots(objective), samples)
@@ -221,7 +222,9 @@ class Step:
                 norms.append(_over(gradients.squared_norms, gradients.scale**2))
                 values += [] if gradients.values is None else [gradients.values]
                 with torch.no_grad():
-                    step.total.add(gradients, _over(step.mechanism.weights(norms[-1]), gradients.scale))
+                    step.total.add(
+                        gradients, _over(step.mechanism.weights(norms[-1], gradients.names), gradients.scale)
+                    )
                 del gradients  # frees its activations before the next are made
             step.mechanism.count(step.total.extra, norms, values)
 

@@ -4,7 +4,8 @@ import lightning as L
 import pytest
 import torch
 
-from tests.privacy.training import MODES, Module, clipped_mean, fit, flat, mlp, own_gradients, private, regression
+from lightning_persample import PrivacyError
+from tests.privacy.training import MODES, Idle, Module, clipped_mean, fit, flat, mlp, own_gradients, private, regression
 
 pytestmark = pytest.mark.filterwarnings("ignore:seed=")
 
@@ -66,3 +67,54 @@ def test_a_seeded_resume_equals_an_unbroken_run(mode):
     assert torch.equal(resumed, whole)
     assert report == whole_report
     assert (report.max_grad_norm != 1.0) == (mode == "adaptive")
+
+
+@pytest.mark.parametrize("method", ["graph", "loop"])
+@pytest.mark.parametrize("scale", [1, 0.5])
+def test_a_bound_for_each_layer_equals_clipping_by_hand(method, scale):
+    items, module = regression(12), Module(mlp())
+    items[3] = (1e4 * items[3][0], 1e4 * items[3][1])
+    expected = 0
+    for weight, bias, *rest in own_gradients(module.net, items):
+        layers = zip([flat([weight]), flat([bias]), flat(rest)], [0.3, 0.4, 1.2], strict=True)
+        expected += torch.cat([each * (scale * bound / each.norm()).clamp(max=1) for each, bound in layers]) / 12
+    bounds = {"net": 1.2, "net.0.weight": 0.3, "net.0": 0.4}
+    dp = private(noise_multiplier=0, max_grad_norm=bounds, clipping="per_layer", method=method)
+    dp.max_grad_norm *= scale
+    fit(module, items, dp, 1)
+    torch.testing.assert_close(module.gradients[0], expected, rtol=0, atol=1e-6)
+    assert dp.report().max_grad_norm == pytest.approx(1.3 * scale)
+
+
+def test_the_noise_follows_the_norm_of_the_layers_bounds():
+    module, bounds = Module(Idle(10_000)), {"net.unused": 3.0, "": 4.0}
+    fit(module, regression(4), private(max_grad_norm=bounds, clipping="per_layer", statistics="off"), 1)
+    assert module.gradients[0].std() == pytest.approx(5 / 4, rel=0.04)
+
+
+def test_bounds_that_do_not_fit_the_model_are_refused():
+    with pytest.raises(
+        PrivacyError, match=r"(?s)bound for '0', which applies to no.*no bound for the trainable 'net.2"
+    ):
+        fit(Module(mlp()), regression(4), private(max_grad_norm={"net.0": 1, "0": 1}, clipping="per_layer"), 1)
+
+    module = Module(mlp())
+    module.net[0].requires_grad_(False)
+    thaw = L.pytorch.callbacks.LambdaCallback(on_train_batch_end=lambda *_: module.requires_grad_())
+    with pytest.raises(PrivacyError, match=r"no bound for the trainable 'net\.0\.weight'"):
+        fit(module, regression(4), private(max_grad_norm={"net.2": 1}, clipping="per_layer"), 2, callbacks=[thaw])
+    assert len(module.gradients) == 1
+
+
+@pytest.mark.parametrize(
+    ("bounds", "clipping", "message"),
+    [
+        ({"a": 1}, "flat", "needs clipping="),
+        ({}, "per_layer", "must map"),
+        ({0: 1}, "per_layer", "must map"),
+        ({"a": math.nan}, "per_layer", r"max_grad_norm\['a'\] must be"),
+    ],
+)
+def test_bad_bounds_for_layers(bounds, clipping, message):
+    with pytest.raises(ValueError, match=message):
+        private(max_grad_norm=bounds, clipping=clipping)
