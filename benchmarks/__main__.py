@@ -11,7 +11,7 @@ from benchmarks.output import chart, markdown
 from benchmarks.workloads import BESIDE_OPACUS, WORKLOADS
 
 PARTS = (
-    "targets speed poisson isolation groups bands memory small-batches ragged scale long-run processes "
+    "targets speed poisson groups bands memory small-batches ragged scale long-run processes "
     "sharded-time sharded-memory"
 ).split()
 
@@ -52,7 +52,6 @@ def main() -> None:
         "scale": ("Scale", lambda: overheads.scale(names[0], rounds, options) | overheads.draw()),
         "long-run": ("Added over 1,000 steps", lambda: overheads.long_run(names[0], options)),
         "processes": ("Processes", scaling),
-        "isolation": ("Isolation", lambda: features.isolation(given.workloads or names[1:], rounds, options)),
         "groups": ("Groups of rows", lambda: features.groups(given.workloads or ["tabular", *names], rounds, options)),
         "bands": ("Correlated noise", lambda: features.bands((given.workloads or ["cnn"])[0], rounds, options)),
         "sharded-time": ("Time of a step under FSDP2", lambda: sharded.times(rounds, given.device)),

@@ -1,45 +1,18 @@
-"""What isolation, groups of rows and correlated noise each add to a private step."""
+"""What groups of rows and correlated noise each add to a private step."""
 
 from functools import partial
-from itertools import pairwise
 from statistics import median
 from typing import Any
-from unittest import mock
 
-import lightning as L
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
-from lightning_persample.gradients._passes import Passes
-from lightning_persample.privacy.isolation._traced_passes import TracedPasses
 
-from benchmarks.harness import WARM_UP, Stopwatch, fit, private, workload
+from benchmarks.harness import WARM_UP, Stopwatch, draw_sizes, fit, private, workload
 from benchmarks.speed import ORDINARY, Table, set_up
 from benchmarks.turns import turns
 from benchmarks.workloads import WORKLOADS
 
 BANDS = 16
 GROUP_SIZES = (1, 2, 3, 4, 6)
-
-
-class _EveryOtherStepUnwatched(L.Callback):
-    def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
-        if trainer.global_step >= WARM_UP and trainer.global_step % 2:
-            mock.patch.object(TracedPasses, "together", Passes.together).start()
-
-    def on_train_batch_end(self, *_: Any) -> None:
-        mock.patch.stopall()
-
-
-def isolation(names: list[str], rounds: int, options: dict[str, Any]) -> Table:
-    """Steps of one fit, with the watch and without it in turn. The figure is the median over the pairs."""
-    table = {}
-    for name in names:
-        model, loader = workload(name)
-        module, steps = set_up(name, ORDINARY, model, loader)[0], 4 * rounds * WORKLOADS[name].steps
-        seconds = fit(module, loader, steps, private(), _EveryOtherStepUnwatched(), **options)
-        pairs = zip(seconds[::2], seconds[1::2], strict=True)
-        table[name] = {"with isolation over without": median(on / off for on, off in pairs), "target": 1.03}
-    return table
 
 
 def _grouped_job(name: str, grouped: bool, options: dict[str, Any], steps: int, watch: Stopwatch) -> float:
@@ -68,12 +41,9 @@ def _banded_job(name: str, count: int, options: dict[str, Any], steps: int, watc
     model, loader = workload(name, 40)
     module, _ = set_up(name, ORDINARY, model, loader)
     dp = private(bands=count, micro_batch_size=2 * WORKLOADS[name].batch_size)
-    totals: list[int] = []
-    tally = LambdaCallback(on_train_batch_end=lambda *_: totals.append(module.samples))
-    seconds = fit(module, loader, steps, dp, tally, watch=watch, **options)
-    return median(
-        each / (after - before) for each, (before, after) in zip(seconds, pairwise(totals[WARM_UP - 1 :]), strict=True)
-    )
+    with draw_sizes() as sizes:
+        seconds = fit(module, loader, steps, dp, watch=watch, **options)
+    return median(each / count for each, count in zip(seconds, sizes[WARM_UP:], strict=True))
 
 
 def bands(name: str, rounds: int, options: dict[str, Any]) -> Table:

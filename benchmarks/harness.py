@@ -4,8 +4,10 @@ import logging
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import lightning as L
 import torch
@@ -14,8 +16,10 @@ from torch.utils.data import DataLoader
 
 from benchmarks.workloads import WORKLOADS, classify
 from lightning_persample import DifferentialPrivacy
+from lightning_persample.data._logical_batch import LogicalBatch
+from lightning_persample.privacy._step import Step
 
-WARM_UP = 2  # Steps at the start of each fit that are not timed. The first holds the first check.
+WARM_UP = 2  # Steps at the start of each fit that are not timed. The first holds the recording.
 
 
 class Task(L.LightningModule):
@@ -47,6 +51,19 @@ class Stopwatch(L.Callback):
 
     def seconds(self) -> list[float]:
         return self.marks.diff()[WARM_UP - 1 :].tolist()
+
+
+@contextmanager
+def draw_sizes() -> Iterator[list[int]]:
+    """The number of samples in each private step. No hook is told that, so it is read from inside."""
+    add, sizes = Step.add, list[int]()
+
+    def counted(step: Step, batch: LogicalBatch, *more: Any, **named: Any) -> None:
+        sizes.append(len(batch.samples))
+        add(step, batch, *more, **named)
+
+    with mock.patch.object(Step, "add", counted):
+        yield sizes
 
 
 def private(**options: Any) -> DifferentialPrivacy:

@@ -14,7 +14,6 @@ from benchmarks.memory import peak_at_scale
 from benchmarks.speed import Table
 from benchmarks.workloads import WORKLOADS
 from lightning_persample import PerSampleGradients, PerSampleStrategy
-from lightning_persample.gradients._runner import Runner
 from lightning_persample.privacy._random import Randomness
 from lightning_persample.privacy._sampling import poisson_draw
 from lightning_persample.privacy.accounting import _accountant
@@ -63,21 +62,16 @@ def _timed(function: Callable[..., Any], spent: list[float]) -> Callable[..., An
 
 
 def long_run(name: str, options: dict[str, Any]) -> Table:
-    """The time inside checks, the accountant and the observer, over the rest of a run of 1,000 steps."""
+    """The time inside the accountant and the observer, over the rest of a run of 1,000 steps."""
     model, loader = workload(name, 40)
-    checks, accounting = list[float](), list[float]()
-    with (
-        mock.patch.object(Runner, "check", _timed(Runner.check, checks)),
-        mock.patch.object(_accountant, "epsilon", _timed(_accountant.epsilon, accounting)),
-    ):
-        rest = sum(fit(Task(model, WORKLOADS[name].objective), loader, _LONG_RUN, private(), **options)) - sum(
-            checks + accounting
-        )
+    accounting: list[float] = []
+    with mock.patch.object(_accountant, "epsilon", _timed(_accountant.epsilon, accounting)):
+        rest = sum(fit(Task(model, WORKLOADS[name].objective), loader, _LONG_RUN, private(), **options))
+    rest -= sum(accounting)
     steps = fit(Task(model, WORKLOADS[name].objective), loader, _LONG_RUN, PerSampleGradients(), **options)
     observed = [seconds for i, seconds in enumerate(steps, WARM_UP + 1) if i % 50 == 0]
     usual = (sum(steps) - sum(observed)) / (len(steps) - len(observed))
     shares = {
-        "checks": sum(checks) / rest,
         "epsilon": sum(accounting) / rest,
         "observer": sum(steps) / len(steps) / usual - 1,
     }

@@ -7,10 +7,10 @@ from typing import Any
 
 import lightning as L
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader
 
-from benchmarks.harness import WARM_UP, Stopwatch, Task, fit, private, workload
+from benchmarks.harness import WARM_UP, Stopwatch, Task, draw_sizes, fit, private, workload
 from benchmarks.turns import turns
 from benchmarks.workloads import BESIDE_OPACUS, WORKLOADS
 
@@ -21,16 +21,6 @@ OPACUS = ("Opacus hooks", "Opacus ghost")
 _RIVAL_STEPS = 3
 
 
-class _Counting(Task):
-    """Counts the samples in the timed steps. The engine undoes what its checks add."""
-
-    samples = 0
-
-    def training_step(self, batch: Any) -> Tensor:
-        self.samples += len(batch[1]) if self.global_step >= WARM_UP else 0
-        return super().training_step(batch)
-
-
 def set_up(
     name: str, contender: str, model: nn.Module, loader: DataLoader
 ) -> tuple[L.LightningModule, list[L.Callback]]:
@@ -38,7 +28,7 @@ def set_up(
         from benchmarks.rivals import WithOpacus
 
         return WithOpacus(model, loader, contender.split()[1]), []
-    task = _Counting(model, WORKLOADS[name].objective)
+    task = Task(model, WORKLOADS[name].objective)
     return task, [] if contender == ORDINARY else [private(method="loop" if contender == LOOP else "auto")]
 
 
@@ -47,8 +37,10 @@ def job(name: str, contender: str, batches: int, options: dict[str, Any], steps:
     torch.manual_seed(0)  # So that each contender has the same data.
     model, loader = workload(name, batches)
     module, callbacks = set_up(name, contender, model, loader)
-    seconds = fit(module, loader, steps, *callbacks, watch=watch, **options)
-    return median(seconds) if batches == 1 else sum(seconds) / module.samples
+    with draw_sizes() as sizes:
+        seconds = fit(module, loader, steps, *callbacks, watch=watch, **options)
+    samples = sum(sizes[WARM_UP:]) if sizes else steps * WORKLOADS[name].batch_size
+    return median(seconds) if batches == 1 else sum(seconds) / samples
 
 
 def same_batch(names: Sequence[str], rounds: int, rivals: bool, options: dict[str, Any]) -> Table:

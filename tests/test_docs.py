@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 import pytest
-from lightning_persample.gradients.graph import _walk
 
-from lightning_persample.gradients import _engine
+from lightning_persample.data import _buckets
+from lightning_persample.gradients import _autograd, _engine
 from lightning_persample.privacy import _clipping, _training
 
 ROOT = Path(__file__).parents[1]
@@ -26,7 +26,7 @@ def test_the_code_runs(page):
         exec(compile(block, page.name, "exec"), namespace)
 
 
-@pytest.mark.parametrize("module", [_clipping, _engine, _training, _walk])
+@pytest.mark.parametrize("module", [_autograd, _buckets, _clipping, _engine, _training])
 def test_docstring_examples(module):
     import torch
 

@@ -32,8 +32,8 @@ PUBLIC = {
     ".conf": "",
 }
 # Folders that only group private files.
-FOLDERS = """data distributed gradients gradients.check gradients.forms gradients.graph gradients.trace model plugin
-plugin.observer privacy privacy.accounting privacy.bands privacy.isolation privacy.reporting privacy.study"""
+FOLDERS = """data distributed gradients gradients.forms gradients.loop gradients.recording gradients.replay model plugin
+plugin.observer privacy privacy.accounting privacy.bands privacy.reporting privacy.study"""
 PUBLIC |= {f".{folder}": "" for folder in FOLDERS.split()}
 ARGUMENTS = {
     "DifferentialPrivacy": "delta max_grad_norm target_epsilon noise_multiplier clipping clipping_quantile "

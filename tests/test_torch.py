@@ -1,20 +1,34 @@
 """Torch's private names still do what `_torch.py` takes them for."""
 
+import ast
+import weakref
 from contextlib import nullcontext
 from multiprocessing import active_children
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.overrides import BaseTorchFunctionMode
 from torch.utils.data import DataLoader
+from torchmetrics import CatMetric, MaxMetric, MeanSquaredError
 
 from lightning_persample import _torch
+
+
+def test_every_name_is_tested_here():
+    statements = ast.parse(Path(_torch.__file__).read_bytes()).body
+    names = {each.name for each in statements if isinstance(each, (ast.FunctionDef, ast.ClassDef))}
+    names |= {each.targets[0].id for each in statements if isinstance(each, ast.Assign)}
+    names |= {each.target.id for each in statements if isinstance(each, ast.AnnAssign)}
+    nodes = ast.walk(ast.parse(Path(__file__).read_bytes()))
+    tested = {each.attr for each in nodes if isinstance(each, ast.Attribute) and ast.unparse(each.value) == "_torch"}
+    assert {name for name in names if name[0] != "_"} <= tested
 
 
 def test_the_tables_of_a_module():
     model = nn.Sequential(nn.BatchNorm1d(2), nn.InstanceNorm1d(2))
     for each in model, torch.jit.script(model):
-        first, _ = dict(_torch.submodules_of(each).items()).values()
+        first, _ = each.children()
         assert [name for name, _ in _torch.parameters_of(first).items()] == ["weight", "bias"]
         assert "running_mean" in dict(_torch.buffers_of(first).items())
         assert not _torch.is_compiled(each)
@@ -26,70 +40,80 @@ def test_the_tables_of_a_module():
 
 def test_storage_ids():
     tensor = torch.ones(4)
-    number, reserved = _torch.storage_id(tensor), _torch.reserve_storage_id(tensor)
-    assert number == _torch.storage_id(tensor[1:]) and _torch.storage_id(tensor.to_sparse()) is None
+    number, reserved = _torch.storage_id(tensor), _torch.reserve_storage_id(tensor.untyped_storage())
+    assert number == reserved == _torch.storage_id(tensor[1:]) == _torch.id_of_storage(tensor.untyped_storage())
+    assert _torch.storage_id(tensor.to_sparse()) is None
+    storage = weakref.ref(tensor.untyped_storage())
     del tensor
-    assert reserved.expired() and number not in {_torch.storage_id(torch.ones(4)) for _ in range(100)}
+    assert storage() is None and number not in {_torch.storage_id(torch.ones(4)) for _ in range(100)}
+    _torch.release_storage_id(reserved)
 
 
-def test_copies_on_write():
+def test_versions():
     tensor = torch.zeros(4)
-    address, copy = tensor[1:].data_ptr(), _torch.copy_on_write(tensor)
-    assert _torch.address_for_reading(tensor[1:]) == address and _torch.still_shares(tensor, copy)
-    tensor.data.add_(1)
-    later = _torch.copy_on_write(tensor)
-    assert _torch.still_shares(tensor, later) and not _torch.still_shares(tensor, copy) and not copy.any()
     assert _torch.version_of(tensor) + 1 == _torch.version_of(tensor.add_(1))
+    with torch.inference_mode():
+        assert _torch.version_of(torch.zeros(4).add_(1)) == 0
 
 
-def test_operations():
+def test_dispatch_modes():
     seen = []
 
     class Noting(_torch.DispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            named, written = _torch.named_arguments(func, args, kwargs), _torch.written_tensors(func, args, kwargs)
-            seen.append((_torch.operation_name(func), list(named), named["alpha"], [*map(id, written)]))
+            seen.append((_torch.operation_name(func), [*map(id, _torch.written_tensors(func, args, kwargs))]))
             return func(*args, **kwargs)
 
     one, other = torch.ones(2), torch.ones(2)
     with Noting():
         one.add_(other)
-    assert seen == [("add", ["self", "other", "alpha"], 1, [id(one)])]
+        torch.mul(one, one, out=other)
+        _torch.add_each([one, other], 1)
+        with _torch.without_dispatch_modes():
+            one.neg()
+    assert seen == [("add", [id(one)]), ("mul", [id(other)]), ("_foreach_add", [id(one), id(other)])]
+    assert not hasattr(Noting.__torch_dispatch__, "__wrapped__")
 
 
 def test_function_modes():
-    with BaseTorchFunctionMode() as mode:
-        assert _torch.innermost_function_mode() is mode
+    with BaseTorchFunctionMode():
+        assert torch.overrides.has_torch_function((torch.ones(()),))
         with _torch.without_function_modes():
             assert not torch.overrides.has_torch_function((torch.ones(()),))
 
 
-def test_node_numbers():
-    before = _torch.next_node_number()
-    node = (torch.ones(1, requires_grad=True) * 2).grad_fn
-    assert _torch.node_number(node) == before == _torch.next_node_number() - 1
+def test_batching():
+    stack = torch.arange(6.0).view(3, 2)
+    with _torch.vmap_level(3) as level:
+        row = _torch.as_batched(stack, 0, level)
+        assert row.shape == (2,) and _torch.is_batched(row) and not _torch.is_batched(stack)
+        sums, axis = _torch.stack_behind(row.sum(), level)
+        own, _ = _torch.stack_behind(torch.rand(()), level)
+        assert _torch.stack_behind(stack, level)[1] is None
+        with _torch.outside_vmap():
+            assert not _torch.is_batched(torch.rand(()))
+    assert (sums.tolist(), axis, len(own.unique())) == ([1, 5, 9], 0, 3)
+    assert _torch.has_batching_rule(torch.ops.aten.mm.default)
+    assert not _torch.has_batching_rule(torch.ops.aten.histc.default)
 
 
-def test_nodes():
-    class Twice(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: 2 * x)
-
-    node = Twice.apply(torch.ones(3, dtype=torch.half, requires_grad=True)).grad_fn
-    (output,) = _torch.outputs_of(node)
-    assert _torch.function_of(node) is Twice and (tuple(output.shape), output.dtype) == ((3,), torch.half)
+def test_summed_states():
+    assert _torch.summed_states(MeanSquaredError()).keys() == {"sum_squared_error", "total"}
+    assert _torch.summed_states(MaxMetric()) is None and _torch.summed_states(CatMetric()) is None
 
 
 def test_lists_of_tensors():
     tensors = [torch.zeros(4), torch.ones(1)]
     _torch.add_each(tensors, [torch.ones(4), torch.full((1,), 2.0)])
     assert list(_torch.norm_each(tensors)) == [2, 3] and _torch.pinned({"name": "a"}) == {"name": "a"}
+    _torch.copy_each(tensors, [torch.zeros(4), torch.ones(1)])
+    assert list(_torch.norm_each(tensors)) == [0, 1]
 
 
-def test_views_and_persistent_buffers():
+def test_persistent_buffers():
     module = nn.BatchNorm1d(2)
     module.register_buffer("cache", torch.ones(2), persistent=False)
     assert _torch.is_persistent(module, "running_mean") and not _torch.is_persistent(module, "cache")
-    assert _torch.is_view(module.cache[1:]) and not _torch.is_view(module.cache)
 
 
 def test_kernels():
@@ -146,7 +170,7 @@ def test_a_hollow_tensor():
 
     hollow = _torch.hollow_tensor(Hollow, torch.empty(3, 4, device="meta")[1:].T, torch.device("cpu"))
     assert (hollow.shape, hollow.stride(), hollow.storage_offset(), hollow.is_cpu) == ((4, 2), (1, 4), 4, True)
-    assert hollow.sum() == 1
+    assert hollow.sum() == 1 and _torch.has_own_dispatch(hollow) and not _torch.has_own_dispatch(nn.Parameter())
 
 
 def test_the_groups_and_hooks_of_fsdp(tmp_path):
@@ -160,6 +184,7 @@ def test_the_groups_and_hooks_of_fsdp(tmp_path):
         assert _torch.is_fully_sharded(layer) and not _torch.is_fully_sharded(model)
         (group,) = _torch.fsdp_groups(layer)
         assert set(group.parameters) == set(layer.parameters()) and group[1:] == (torch.bfloat16, False)
+        assert isinstance(group, _torch.FsdpGroup)
         seen = []
         layer.forward = lambda x: seen.append((x.dtype, type(layer.weight))) or x
         with _torch.fsdp_only_casting(layer):

@@ -1,12 +1,14 @@
 """Accumulated batches: one added item must not change where, or with what randomness, the others are run."""
 
+import queue
+
 import pytest
 import torch
 from scipy import stats
 from torch.utils.data import Dataset, default_collate
 
-from lightning_persample import PrivacyError
 from tests.plugin.parts import Counter, loader, private, trainer
+from tests.privacy.training import taken
 
 CHANCE = 1e-6
 
@@ -33,16 +35,18 @@ def test_each_item_takes_its_batch_independently():
 
 
 @pytest.mark.parametrize("method", ["auto", "loop"])
-def test_a_number_kept_from_one_batch_for_the_next_is_refused(method):
+def test_a_number_kept_from_one_batch_for_the_next_reaches_no_other_item(method):
     class Keeping(Counter):
         def training_step(self, batch, batch_idx):
             largest[batch_idx] = max(largest.get(batch_idx, 0), batch.max().item())
             return super().training_step(batch) * (1 + (max(largest.values()) == 17))
 
-    largest, dp = {}, private(expected_batch_size=40, method=method)
-    with pytest.raises(PrivacyError, match=r"depends on the samples before it|reads the data"):
-        items = [*range(10)] * 2 + [17] + [*range(10)] * 2
-        trainer(dp, max_steps=3, accumulate_grad_batches=4).fit(Keeping(18), loader(items))
+    largest, model, items = {}, Keeping(18), [*range(10), *range(9, -1, -1), 17, *range(10), *range(10)]
+    dp = private(noise_multiplier=0.0, max_grad_norm=10.0, expected_batch_size=41, method=method)
+    with pytest.warns(UserWarning, match="writes to 'largest' from its samples"):
+        trainer(dp, max_steps=3, accumulate_grad_batches=4).fit(model, loader(items))
+    torch.testing.assert_close(model.weight.detach() * 41 / 3, torch.tensor([4.0] * 10 + [0] * 7 + [2]))
+    assert 17 not in largest.values()
 
 
 class Seeding(Dataset):
@@ -55,7 +59,7 @@ class Seeding(Dataset):
 
 
 def noting_collate(samples):
-    return default_collate(samples), torch.rand((), dtype=torch.float64).item()
+    return default_collate(samples), torch.rand(len(samples), dtype=torch.float64)
 
 
 @pytest.mark.slow
@@ -63,22 +67,21 @@ def noting_collate(samples):
 def test_a_seed_in_a_hook_or_the_dataset_fixes_no_later_randomness(workers):
     class Drawing(Counter):
         def on_train_batch_start(self, batch, batch_idx):
-            drawn["collate"].append(batch[1])
             torch.manual_seed(0)
 
         def training_step(self, batch):
-            return {"loss": super().training_step(batch[0]), "drawn": torch.rand(1, dtype=torch.float64).sum()}
+            calls.put((batch[1][0].item(), torch.rand((), dtype=torch.float64).item()))
+            return super().training_step(batch[0])
 
-        def on_train_batch_end(self, outputs, batch, batch_idx):
-            drawn["step"].append(float(outputs["drawn"]))
+        def on_train_batch_end(self, *_):
+            real = taken(calls)[1:]  # The fixed call comes first, and the first epoch has the checks too.
+            drawn.extend(real if self.current_epoch else ())
 
-    drawn = {"collate": [], "step": []}
-    data = loader(Seeding(), batch_size=60, collate_fn=noting_collate, num_workers=workers)
+    calls, drawn = queue.SimpleQueue(), []
+    data = loader(Seeding(), batch_size=30, collate_fn=noting_collate, num_workers=workers)
     for _ in range(2):
         dp = private(expected_batch_size=60, method="loop")
-        trainer(dp, max_steps=2, accumulate_grad_batches=2).fit(Drawing(60), data)
-    assert [len(set(values)) for values in drawn.values()] == [8, 8]
-    # With a known state, a batch's mean would be that of the seed's first values.
-    known = torch.rand(60, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).cumsum(0)
-    means = known / torch.arange(1, 61)
-    assert (means[:, None] - torch.tensor(drawn["step"], dtype=torch.float64)).abs().min() > 1e-12
+        trainer(dp, max_steps=3, accumulate_grad_batches=2).fit(Drawing(60), data)
+    known = torch.rand(200, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).tolist()
+    values = {value for pair in drawn for value in pair}
+    assert len(values) == 2 * len(drawn) == 2 * 2 * 2 * 60 and values.isdisjoint(known)

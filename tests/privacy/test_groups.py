@@ -3,7 +3,7 @@
 import copy
 import logging
 import pickle
-from contextlib import nullcontext
+import queue
 from itertools import pairwise
 from operator import itemgetter
 from unittest import mock
@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorData
 from lightning_persample import PrivacyError, PrivacyReport, PrivateTraining
 from tests.plugin import parts
 from tests.plugin.parts import Counter, Net, loader, private, trainer
+from tests.privacy.training import taken
 
 SIZES = [1, 9, 2, 1, 3, 14, 1, 2, 5, 1, 1]
 IDS = np.random.default_rng(0).permutation(np.repeat(np.arange(len(SIZES)), SIZES))
@@ -77,19 +78,19 @@ def small():
     return mlp(4, 6, 3), table(4)
 
 
-# Each is a model with its data, a loss, and the method that it should run on.
+# Each is a model with its data, and a loss.
 CASES = {
-    "mean": (small, classify, "graph"),
-    "sum": (small, lambda net, batch: classify(net, batch, reduction="sum"), "graph"),
-    "one loss a row": (small, lambda net, batch: classify(net, batch, reduction="none"), "graph"),
-    "class weights": (small, lambda net, batch: classify(net, batch, weight=CLASS_WEIGHTS), "graph"),
-    "penalty": (small, lambda net, batch: classify(net, batch) + penalty(net), "graph"),
-    "repeated wide layers": (lambda: (mlp(90, 90, 90, 90, 3), table(90)), classify, "graph"),
-    "convolutions": (lambda: (convolutions(), table(2, 4, 3)), classify, "graph"),
-    "tied table and ignored labels": (lambda: (tied(), tokens()), next_token, "graph"),
-    "sum and penalty": (small, lambda net, batch: classify(net, batch, reduction="sum") + penalty(net), "loop"),
-    "ratio of sums": (small, masked_mean, "loop"),
-    "rows interact": (small, in_batch_negatives, "loop"),
+    "mean": (small, classify),
+    "sum": (small, lambda net, batch: classify(net, batch, reduction="sum")),
+    "one loss a row": (small, lambda net, batch: classify(net, batch, reduction="none")),
+    "class weights": (small, lambda net, batch: classify(net, batch, weight=CLASS_WEIGHTS)),
+    "penalty": (small, lambda net, batch: classify(net, batch) + penalty(net)),
+    "repeated wide layers": (lambda: (mlp(90, 90, 90, 90, 3), table(90)), classify),
+    "convolutions": (lambda: (convolutions(), table(2, 4, 3)), classify),
+    "tied table and ignored labels": (lambda: (tied(), tokens()), next_token),
+    "sum and penalty": (small, lambda net, batch: classify(net, batch, reduction="sum") + penalty(net)),
+    "ratio of sums": (small, masked_mean),
+    "rows interact": (small, in_batch_negatives),
 }
 
 
@@ -135,11 +136,9 @@ def seeded():
 @pytest.mark.filterwarnings("ignore:The class weights")
 @pytest.mark.parametrize("case", CASES)
 def test_a_group_has_the_gradient_of_its_rows_as_one_batch(case):
-    make, loss, method = CASES[case]
+    make, loss = CASES[case]
     net, data = make()
-    with pytest.warns(UserWarning, match="one group at a time") if method == "loop" else nullcontext():
-        report = assert_as_by_hand(net.double(), data, IDS, loss, bound=0.7)
-    assert report.isolation == {"graph": "traced", "loop": "loop"}[method]
+    assert assert_as_by_hand(net.double(), data, IDS, loss, bound=0.7).method == "graph"
 
 
 @pytest.mark.parametrize("options", [{"micro_batch_size": 6}, {"micro_batch_size": 1}, {"method": "loop"}])
@@ -154,18 +153,25 @@ def test_long_rows_through_a_tied_head_with_many_words():
     ids, net = np.repeat(range(5), [1, 3, 1, 2, 2]), nn.Sequential(nn.Embedding(20_000, 160), nn.Linear(160, 20_000))
     net[1].weight = net[0].weight
     data = TensorDataset(*torch.randint(20_000, (2, len(ids), 54)))
-    assert assert_as_by_hand(net.double(), data, ids, next_token).isolation == "traced"
+    assert assert_as_by_hand(net.double(), data, ids, next_token).method == "graph"
 
 
-def test_groups_of_all_sizes_share_one_pass():
-    (net, data), calls = small(), []
+def test_groups_of_one_size_share_one_call_on_made_up_rows():
+    (net, data), calls = small(), queue.SimpleQueue()
     training = PrivateTraining(
-        net.double(), DataLoader(data, 40), group_by=IDS, epochs=2, noise_multiplier=1, max_grad_norm=1, delta=1e-5
+        net.double(), DataLoader(data, 40), group_by=IDS, epochs=3, noise_multiplier=1, max_grad_norm=1, delta=1e-5
     )
-    for _ in range(2):
-        calls.clear()
-        next(iter(training)).backward(lambda batch: calls.append(len(batch[0])) or classify(net, batch))
-    assert [count for count in calls if count > 1] == [40]
+
+    def loss(batch):
+        calls.put(batch[0])
+        return classify(net, batch)
+
+    for _ in range(3):
+        taken(calls)
+        next(iter(training)).backward(loss)
+    batches = taken(calls)
+    assert sorted(map(len, batches)) == sorted(set(SIZES))
+    assert not torch.isin(torch.cat(batches), data.tensors[0]).any()
 
 
 @pytest.mark.parametrize("clipping", ["flat", "per_layer"])
@@ -249,11 +255,12 @@ NUMBERS = [7, 2**40, 7, -1, 2**40, 7]
     ],
 )
 def test_ids_of_every_kind(ids):
-    weight, batches = nn.Linear(1, 1), set()
-    settings = {"noise_multiplier": 0, "max_grad_norm": 1, "delta": 1e-5, "expected_batch_size": 3, "method": "loop"}
-    for draw in PrivateTraining(weight, loader(range(6)), group_by=ids, **settings):
-        draw.backward(lambda rows: batches.add(tuple(rows.tolist())) or weight(rows[:, None].float()).mean())
-    assert {rows for rows in batches if len(rows) > 1} == {(0, 2, 5), (1, 4)}
+    model = Counter(6)
+    settings = {"noise_multiplier": 0, "max_grad_norm": 1, "delta": 1e-5, "expected_batch_size": 3}
+    for draw in PrivateTraining(model, loader(range(6)), group_by=ids, **settings):
+        draw.backward(model.training_step)
+    # A row has one over its group's size.
+    torch.testing.assert_close(-3 * model.weight.grad, 1 / torch.tensor([3, 2, 3, 1, 2, 3]))
 
 
 def start(ids, data=range(3), **options):

@@ -5,6 +5,7 @@ import pickle
 import re
 from pathlib import Path
 from pprint import pformat
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from lightning.pytorch.loggers import CSVLogger, WandbLogger
 
 from lightning_persample.distributed._sum import FlatSum
 from lightning_persample.privacy import _random
+from lightning_persample.privacy.reporting import _journal
 from lightning_persample.tracking._history import HistoryLogger
 from tests.privacy.training import Module, fit, mlp, private, regression
 from tests.tracking.offline import read_run
@@ -74,6 +76,7 @@ def test_the_draws_reach_the_files_only_through_the_noisy_sums(monkeypatch):
         return re.sub(f"/{folder}\\b", "", pformat([rows, logged.config, checkpoint, texts]))
 
     monkeypatch.setattr(FlatSum, "distribute", reduce_to_fixed_sums)
+    monkeypatch.setattr(_journal, "secrets", SimpleNamespace(token_hex=lambda size: "0"))  # a file's random name
     items = regression(200)
     run("first", items)
     run("second", [(x * 3, y * (torch.nan if index % 9 == 5 else 1)) for index, (x, y) in enumerate(items)])

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import queue
 import random
 
 import lightning as L
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from lightning_persample import PrivacyError, PrivateTraining
 from tests.plugin.parts import Net, bags, by_hand, loader, pad, private, rows, trainer, weights
-from tests.privacy.training import MODES, Idle, clipped_mean, flat, mlp, regression, squared_error
+from tests.privacy.training import MODES, Idle, clipped_mean, flat, mlp, regression, squared_error, taken
 
 pytestmark = pytest.mark.filterwarnings("ignore:seed=")
 
@@ -90,7 +91,7 @@ def test_the_noise_has_its_size_on_empty_draws_too():
     for draw, _ in zip(ours, range(3), strict=False):
         draw.backward(lambda batch: calls.append(ours.steps) or squared_error(net, batch))
         assert net.unused.grad.std().item() == pytest.approx(3.0 * 0.5 / 0.01, rel=0.03)
-    assert ours.steps == 3 and set(calls) != {0, 1, 2}
+    assert ours.steps == 3 and calls == [0, 1, 2]  # A side effect does not show that the draw was empty.
 
 
 def test_a_draw_serves_once_and_in_order():
@@ -173,16 +174,16 @@ def test_the_users_generators_are_left_alone_and_the_loss_gets_secret_ones():
 
     def drawn_in_the_loss():
         L.seed_everything(0)
-        inside = []
-        train(exact(model, loader(), method="loop"), model, 1, lambda b: inside.extend(draws()) or model.loss(b))
+        inside = queue.SimpleQueue()
+        train(exact(model, loader(), method="loop"), model, 1, lambda b: inside.put(draws()) or model.loss(b))
         assert draws() == untouched
-        return inside
+        return {value for drawn in taken(inside)[-12:] for value in drawn}  # The last calls have the real samples.
 
     model = Net()
     L.seed_everything(0)
     untouched = draws()
     first, second = drawn_in_the_loss(), drawn_in_the_loss()
-    assert set(second[-3:]).isdisjoint(first)
+    assert len(first | second) == 2 * 12 * 3
 
 
 @pytest.mark.slow
@@ -195,7 +196,7 @@ def test_the_refusals_of_the_callback():
 
     refused("replace_batch_norm", Net(nn.BatchNorm1d(6)))
     model = Net()
-    refused("", model, lambda batch: F.cross_entropy(model(batch[0] - batch[0].mean(0)), batch[1]))
+    refused("other samples|mix", model, lambda batch: F.cross_entropy(model(batch[0] - batch[0].mean(0)), batch[1]))
     model.register_buffer("centre", torch.zeros(4))
     refused("centre", model, lambda batch: (model.centre.lerp_(batch[0].mean(0), 0.1), model.loss(batch))[1])
     model.head.bias.register_hook(print)

@@ -40,6 +40,11 @@ def flat(tensors):
     return torch.cat([tensor.detach().cpu().double().flatten() for tensor in tensors])
 
 
+def taken(spy):
+    """What is in a `SimpleQueue`. Unlike a list, it keeps what each call of a loss has put there."""
+    return [spy.get() for _ in range(spy.qsize())]
+
+
 def private(**settings):
     noise = {} if "target_epsilon" in settings else {"noise_multiplier": 1.0}
     return DifferentialPrivacy(**{"delta": 1e-5, "max_grad_norm": 1.0} | noise | settings)
