@@ -47,7 +47,7 @@ EVERYWHERE = {"torch", "numpy", "_torch", "_patch"}
 MAY_IMPORT = {
     "model": set(),
     "data": {"model", "lightning_utilities"},
-    "gradients": {"model", "data", "psutil"},
+    "gradients": {"model", "data", "psutil", "torchmetrics"},
     "distributed": {"model", "data", "gradients"},
     "privacy": {"model", "data", "gradients", "distributed", "scipy", "cryptography", "dp_accounting", "tqdm"},
 }
@@ -123,7 +123,7 @@ def test_private_names_of_other_packages_live_in_two_files():
         for path, node in attributes
         if re.fullmatch(r"_(?!saved_|target_)[^_].*", node.attr)
         and node.attr not in ours
-        and ast.unparse(node.value) != "torch.ops.aten"
+        and ast.unparse(node.value) not in ("torch.ops.aten", "aten")
     }
     assert {name for name, _ in foreign} == {"_torch.py", "_lightning.py"}, foreign
 

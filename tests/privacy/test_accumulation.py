@@ -41,11 +41,10 @@ def test_a_number_kept_from_one_batch_for_the_next_reaches_no_other_item(method)
             largest[batch_idx] = max(largest.get(batch_idx, 0), batch.max().item())
             return super().training_step(batch) * (1 + (max(largest.values()) == 17))
 
-    largest, model, items = {}, Keeping(18), [*range(10), *range(9, -1, -1), 17, *range(10), *range(10)]
+    largest, model, items = {}, Keeping(18), [*range(5)] * 4 + [17] + [*range(5)] * 4
     dp = private(noise_multiplier=0.0, max_grad_norm=10.0, expected_batch_size=41, method=method)
-    with pytest.warns(UserWarning, match="writes to 'largest' from its samples"):
-        trainer(dp, max_steps=3, accumulate_grad_batches=4).fit(model, loader(items))
-    torch.testing.assert_close(model.weight.detach() * 41 / 3, torch.tensor([4.0] * 10 + [0] * 7 + [2]))
+    trainer(dp, max_steps=3, accumulate_grad_batches=4).fit(model, loader(items))
+    torch.testing.assert_close(model.weight.detach() * 41 / 3, torch.tensor([8.0] * 5 + [0] * 12 + [2]))
     assert 17 not in largest.values()
 
 

@@ -77,14 +77,13 @@ class Logging(Module):
         return DataLoader([(x + 1, y) for x, y in ITEMS[:2]])
 
 
-def test_logged_keys_are_named_once_and_listed():
+def test_logged_keys_need_no_caveat():
     dp = private()
     with told("without noise") as found:
-        run(Logging(mlp()), dp, 12).save_checkpoint("logged.ckpt")
-    assert len(found) == 2 and "'train/loss', 'train/x'" in found[0] and "log 'late' without" in found[1]
+        (trainer := fit(Logging(mlp()), regression(400), dp, 12)).save_checkpoint("logged.ckpt")
+    assert not found and {"train/loss", "train/x", "late"} <= trainer.callback_metrics.keys()
     report = PrivacyReport.load("logged.ckpt")
-    assert report.raw_logs == dp.report().raw_logs == ("late", "train/loss", "train/x")
-    assert "late, train/loss and train/x, logged without noise" in str(report) and "`train/x`" in report.markdown()
+    assert report.raw_logs == dp.report().raw_logs == () and "logged without noise" not in str(report)
 
 
 class Storing(Module):

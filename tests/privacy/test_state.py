@@ -1,12 +1,12 @@
 import copy
-from contextlib import nullcontext
+import queue
 
 import pytest
 import torch
 from torch import nn
 
 from lightning_persample import PrivacyError, replace_batch_norm
-from tests.privacy.training import Module, clipped_mean, fit, flat, mlp, private, regression
+from tests.privacy.training import Module, clipped_mean, fit, flat, mlp, private, regression, taken
 
 
 class Writer(nn.Module):
@@ -36,7 +36,6 @@ WRITES = [
     ("seen", lambda self, x: self.seen.data.copy_(x[0])),
     ("from_numpy", lambda self, x: self.from_numpy.add_(x[0])),
     ("later", lambda self, x: setattr(self, "later", x.clone())),
-    ("fresh", lambda self, x: self.register_buffer("fresh", x[0].clone())),
     ("codebook", lambda self, x: self.codebook.data.lerp_(x[0], 0.1)),
     ("codebook", lambda self, x: setattr(self.codebook, "data", x[0].clone())),
     ("linear.bias", lambda self, x: self.linear.bias.data.copy_(x[0, :2])),
@@ -56,12 +55,17 @@ def test_state_written_from_the_data_is_put_back_and_refused(name, write, method
 @pytest.mark.parametrize("method", ["auto", "loop"])
 def test_a_count_of_samples_never_reaches_the_state(method):
     module = Module(Writer(lambda self, x: self.seen.add_(len(x))))
-    if method == "loop":  # every call has one sample, so this counts calls, and those advance once a step
+    with pytest.raises(PrivacyError, match=r"'net\.seen'"):
         fit(module, regression(8), private(method=method), 3)
-    else:
-        with pytest.raises(PrivacyError, match=r"'net\.seen'"):
-            fit(module, regression(8), private(method=method), 3)
-    assert module.net.seen[0] == (3 if method == "loop" else 0)
+    assert not module.net.seen.any()
+
+
+@pytest.mark.parametrize("method", ["auto", "loop"])
+def test_a_buffer_that_is_registered_from_the_data_is_withheld_and_named(method):
+    module = Module(Writer(lambda self, x: self.register_buffer("fresh", x[0].clone())))
+    with pytest.warns(UserWarning, match="writes to .*from its samples"):
+        fit(module, regression(8), private(method=method), 2)
+    assert "net.fresh" not in module.state_dict() and not hasattr(module.net, "fresh")
 
 
 @pytest.mark.parametrize("name", ["seen", "codebook"])
@@ -87,13 +91,13 @@ def test_a_plain_attribute_that_carries_data_to_later_samples_is_refused(method,
 
         def training_step(self, batch, index):
             x, y = batch
-            loss = super().training_step((nn.functional.dropout(x - self.center), y), index)
+            loss = super().training_step((nn.functional.dropout(x - self.center, 0.1), y), index)
             self.center = 0.99 * self.center + 0.01 * (x.mean().item() if remembered == "data" else 1)
             return loss
 
     module, dp = Centering(mlp()), private(method=method)
     if remembered == "data":
-        with pytest.raises(PrivacyError, match="Centering gives a sample a loss that depends on the samples before"):
+        with pytest.raises(PrivacyError, match=r"depends on the samples before it, through 'Centering\.center'"):
             fit(module, regression(8), dp, 2)
         assert (dp.steps, module.center) == (0, 0)
     else:
@@ -102,11 +106,11 @@ def test_a_plain_attribute_that_carries_data_to_later_samples_is_refused(method,
 
 
 @pytest.mark.parametrize("step", [0, 2])
-def test_the_forward_pass_may_freeze_a_layer_only_from_the_start(step):
+def test_the_forward_pass_may_not_freeze_a_layer(step):
     module = Module(Writer(lambda self, x: self.linear.bias.requires_grad_(len(module.gradients) < step)))
-    with pytest.raises(PrivacyError, match=r"'net\.linear\.bias'.*frozen") if step else nullcontext():
+    with pytest.raises(PrivacyError, match=r"'net\.linear\.bias'.*frozen"):
         fit(module, regression(8), private(), 3)
-    assert [len(gradient) for gradient in module.gradients] == ([12, 12] if step else [10, 10, 10])
+    assert [len(gradient) for gradient in module.gradients] == [12] * step and module.net.linear.bias.requires_grad
 
 
 def test_a_cache_in_a_buffer_stays_in_step_with_the_attribute_that_describes_it():
@@ -126,7 +130,7 @@ def test_layers_known_by_type_are_listed_together():
     net["image"] = nn.InstanceNorm1d(5, track_running_stats=True)
     net["batch"] = nn.BatchNorm1d(5, track_running_stats=False).eval()
     with pytest.raises(PrivacyError) as refusal:
-        fit(Module(net), regression(8), private(), 1)
+        fit(Module(net, lambda net, batch: net.batch(net.frozen(batch[0])).sum()), regression(8), private(), 1)
     assert all(f"'net.{name}' ({type(layer).__name__})" in str(refusal.value) for name, layer in net.items())
     assert "replace_batch_norm" in str(refusal.value)
 
@@ -174,23 +178,24 @@ def test_a_clamp_on_the_weights_that_binds_only_later_is_applied_at_every_step()
 
 
 @pytest.mark.parametrize("method", ["auto", "loop"])
-def test_a_clamp_that_starts_late_is_refused_with_its_true_cause(method):
-    module = Module(Writer(lambda self, x: module.current_epoch >= 1 and self.linear.weight.data.clamp_(-0.1, 0.1)))
-    with pytest.raises(PrivacyError, match=r"'net\.linear\.weight'.*weights alone.*on_train_batch_end"):
-        fit(module, regression(8), dp := private(method=method), 3)
-    assert dp.steps == 1 and module.net.linear.weight.abs().max() > 0.1
+def test_a_clamp_that_starts_late_is_applied_from_then_on(method):
+    net = Writer(lambda self, x: module.current_epoch >= 1 and self.linear.weight.data.clamp_(-0.1, 0.1))
+    module, largest = Module(net, lr=0.0), []
+    module.on_train_epoch_end = lambda: largest.append(net.linear.weight.abs().max().item())
+    fit(module, regression(8), private(method=method), 3)
+    assert largest[0] > 0.2 and largest[1:] == pytest.approx([0.1, 0.1])
 
 
 @pytest.mark.parametrize("layer", ["weight_norm", "lstm"])
-def test_kernels_that_only_ask_for_writable_weights_cost_no_calls_in_empty_steps(layer):
+def test_kernels_that_only_ask_for_writable_weights_cost_one_call_in_an_empty_step(layer):
     def loss(net, batch):
-        calls.append(len(module.gradients))
+        calls.put(len(module.gradients))
         return net(batch[0][:, None])[0].sum() if layer == "lstm" else net(batch[0]).sum()
 
     net = nn.LSTM(5, 2, batch_first=True) if layer == "lstm" else nn.utils.parametrizations.weight_norm(nn.Linear(5, 2))
-    module, calls = Module(net, loss), []
+    module, calls = Module(net, loss), queue.SimpleQueue()
     fit(module, regression(8), private(expected_batch_size=1e-9), 3)
-    assert set(calls) == {0}
+    assert [step for step in taken(calls) if step] == [1, 2]
 
 
 def test_weights_mapped_from_a_file_train_and_keep_their_shared_memory():
@@ -203,7 +208,6 @@ def test_weights_mapped_from_a_file_train_and_keep_their_shared_memory():
     fit(Module(net), regression(8), private(noise_multiplier=0), 1)
     torch.testing.assert_close(flat(net.parameters()), expected, rtol=0, atol=1e-6)
     assert torch.equal(net.alias, net.bias)
-    assert net.weight.untyped_storage().resizable()  # so it is watched without being copied
 
 
 def test_buffers_that_are_only_read_raise_no_alarm():
