@@ -28,7 +28,7 @@ PUBLIC = {
     ".tensor_utils": "calc_sample_norms calc_sample_norms_one_layer filter_dilated_rows "
     "sum_over_all_but_batch_and_last_n unfold2d unfold3d",
     ".tracking": "ClippedFraction GradientNoiseScale MeanNormByItem MeanNormByLayer NormHistogram NormQuantiles "
-    "create_workspace",
+    "create_workspace log_budget",
     ".conf": "",
 }
 # Folders that only group private files.
@@ -38,7 +38,7 @@ PUBLIC |= {f".{folder}": "" for folder in FOLDERS.split()}
 ARGUMENTS = {
     "DifferentialPrivacy": "delta max_grad_norm target_epsilon noise_multiplier clipping clipping_quantile "
     "expected_batch_size total_steps micro_batch_size method statistics secure_noise seed continues "
-    "group_by unit bands noise_schedule",
+    "group_by unit bands noise_schedule budget share validation_share validation_group_by validation_bounds",
     "PerSampleEngine": "model loss_fn collate_fn method",
     "PerSampleGradients": "every_n_steps grad_sample method",
 }

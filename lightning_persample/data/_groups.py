@@ -55,6 +55,10 @@ class GroupBy:
     def __init__(self, ids: Any) -> None:
         self._ids: Callable[[Any], Any] | np.ndarray = ids if callable(ids) else _numbered(_column(ids), "group_by has")
 
+    @property
+    def is_function(self) -> bool:
+        return callable(self._ids)
+
     def groups(self, loader: DataLoader, indices: Sequence[int]) -> Groups:
         """The groups of the loader's items at these indices. A `ValueError` says why they cannot be told."""
         dataset: Any = loader.dataset

@@ -119,6 +119,19 @@ def take_over_log(module: LightningModule, log: Callable[..., None]) -> Patch:
     return _wrap(module, "log", log)
 
 
+def take_over_metric(metric: object, **methods: Callable[..., Any]) -> Patch:
+    """Run these in place of a metric's ``update``, ``forward`` or ``compute``."""
+    return patch_attributes(metric, **methods)
+
+
+def without_loggers(trainer: Trainer) -> Patch:
+    return patch_attributes(trainer, _loggers=[])
+
+
+def with_sanity_check(trainer: Trainer) -> Patch:
+    return patch_attributes(trainer, num_sanity_val_steps=1)
+
+
 def watch_training_logs(trainer: Trainer, seen: Callable[[str, str], None]) -> Patch:
     """Call ``seen(hook, name)`` before each value that a training hook logs is stored."""
 

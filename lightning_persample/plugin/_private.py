@@ -22,6 +22,7 @@ from lightning_persample.plugin._hyperparameters import data_kept_from_loggers, 
 from lightning_persample.plugin._lineage import a_known_module_is_configuring, inherit_ledger
 from lightning_persample.plugin._loaders import LoaderChecks
 from lightning_persample.plugin._private_fit import PrivateFit
+from lightning_persample.plugin._private_validation import PrivateValidation, ValidationSettings
 from lightning_persample.plugin._progress import Progress
 from lightning_persample.plugin._schedules import StretchedSchedules
 from lightning_persample.plugin._spawn import Returning, leave_note, recover_note, return_to_parent
@@ -32,6 +33,8 @@ from lightning_persample.privacy._safeguards import NOT_EXPLAINED
 from lightning_persample.privacy._settings import PrivacySettings, check_count
 from lightning_persample.privacy._state import Accounted, Earlier, PrivacyState
 from lightning_persample.privacy.reporting import _weights
+from lightning_persample.privacy.study._budget import PrivacyBudget
+from lightning_persample.privacy.study._fit import FitShare
 
 _DETACHED = (
     "DifferentialPrivacy is not attached to this fit, so the step would have no clipping or noise. Give it to "
@@ -100,12 +103,18 @@ class DifferentialPrivacy(Accounted, Returning):
         unit: What the report calls that which is protected, such as ``"patient"``.
         bands: Above 1, each step's noise takes back part of that of the ``bands - 1`` steps before it, which are kept
             in memory. It helps most with small batches and few epochs. ``"auto"`` chooses, within 1 GiB.
+        budget, share: A study's ``PrivacyBudget``, and the share of it that training takes. They take the place of
+            ``target_epsilon`` and ``delta``.
+        validation_share: Under a budget, the share that the fit's validations divide. What they log is then noisy.
+            ``"public"`` declares the validation and test data public instead.
+        validation_group_by: As ``group_by``, for the validation data. It is needed unless ``group_by`` is a function.
+        validation_bounds: ``(low, high)`` for a logged loss or error, by name. By default the range is found privately.
     """
 
     def __init__(
         self,
         *,
-        delta: float,
+        delta: float | None = None,
         max_grad_norm: float | Mapping[str, float],
         target_epsilon: float | None = None,
         noise_multiplier: float | None = None,
@@ -123,12 +132,17 @@ class DifferentialPrivacy(Accounted, Returning):
         unit: str | None = None,
         bands: int | str = 1,
         noise_schedule: Sequence[float] | None = None,
+        budget: PrivacyBudget | None = None,
+        share: float | None = None,
+        validation_share: float | str | None = None,
+        validation_group_by: Any = None,
+        validation_bounds: Mapping[str, tuple[float, float]] | None = None,
     ) -> None:
         check_method(method)
         self._method = method
         self._micro_batch_size = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
         settings = PrivacySettings(
-            delta=delta,
+            delta=delta,  # type: ignore[arg-type]
             max_grad_norm=max_grad_norm,  # type: ignore[arg-type]
             target_epsilon=target_epsilon,
             noise_multiplier=noise_multiplier,
@@ -143,12 +157,18 @@ class DifferentialPrivacy(Accounted, Returning):
             seed=seed,
             group_by=group_by,
             unit=unit,
+            budget=budget,
+            share=share,
+        )
+        self._validation = ValidationSettings.checked(
+            settings, validation_share, validation_group_by, validation_bounds
         )
         self._state = PrivacyState(settings, continues)
         self._marks: list[str] = []
         self._explanation = NOT_EXPLAINED
         self._fit: PrivateFit | None = None
         self._around: _AroundTheFit | None = None
+        self._validations: dict[Trainer, PrivateValidation] = {}
         self._attached: dict[Trainer, ExitStack] = {}
         self._made_by_module = a_known_module_is_configuring()
         self._made_in_process = os.getpid()
@@ -178,9 +198,10 @@ class DifferentialPrivacy(Accounted, Returning):
         self._attached[trainer] = attached = ExitStack()
         return_to_parent(trainer, self, self._sent)
         attached.enter_context(data_kept_from_loggers(trainer))
+        validation = self._private_validation(trainer, stage)
         strategy, strategy_size = trainer.strategy, None
         if isinstance(strategy, PerSampleStrategy):
-            if stage != "fit":
+            if stage != "fit" and validation is None:
                 return
             strategy._detach()
             strategy_size = strategy.micro_batch_size
@@ -192,18 +213,21 @@ class DifferentialPrivacy(Accounted, Returning):
             note = partial(self._note, trainer, around.checkpoints)
             fit = PrivateFit(trainer, self._state, self._method, self._micro_batch_size or strategy_size, note)
             attached.enter_context(fit.attached())
+            attached.enter_context(_patches.intercept_loaders(trainer, "train", partial(self._load, fit)))
             self._fit = fit
             _patches.take_over_checkpoints(trainer, _checkpoint_with_ledger)
             resume = partial(self._resume, trainer, around.checkpoints)
             attached.enter_context(_patches.take_over_weight_loading(trainer, resume))
             attached.enter_context(_patches.take_over_saving(trainer, around.checkpoints.save))
-        attached.enter_context(ragged_evaluation(trainer, stage, strategy_size))
+        evaluation = ragged_evaluation(trainer, stage, strategy_size) if validation is None else validation.attached()
+        attached.enter_context(evaluation)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         fit = self._require_fit(trainer)
         self._check_loaders(trainer)
         if self._around is not None:
             self._around.schedules = StretchedSchedules(trainer, len(fit.step.loader.loader))
+        self._state.budget.join(_ranks.ranks_of(trainer))
         fit.begin_training()
         saves_config = any(isinstance(callback, twins(SaveConfigCallback)) for callback in vars(trainer)["callbacks"])
         if saves_config and self._state.settings.seed is not None:
@@ -212,6 +236,8 @@ class DifferentialPrivacy(Accounted, Returning):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         self._require_fit(trainer)
         self._check_loaders(trainer)
+        if trainer in self._validations:
+            self._validations[trainer].end()
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         # The batch's own hooks have run since it started.
@@ -257,6 +283,7 @@ class DifferentialPrivacy(Accounted, Returning):
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
         state |= {"_fit": None, "_around": None, "_attached": {}, "_made_by_module": False, "_marks": []}
+        state["_validations"] = {}
         # A spawned rank must recognise the weights that its parent has trained.
         return state | {"_trained": _weights.trained} if get_spawning_popen() else state
 
@@ -275,6 +302,22 @@ class DifferentialPrivacy(Accounted, Returning):
     def _progress(self, trainer: Trainer) -> Progress | None:
         fit = self._fit_of(trainer)
         return None if fit is None else fit.progress
+
+    def _private_validation(self, trainer: Trainer, stage: str) -> PrivateValidation | None:
+        if not isinstance(budget := self._state.budget, FitShare):
+            return None
+        private = self._validation.is_private_in(trainer, stage)
+        if stage == "fit":
+            budget.validation_share = float(self._validation.share or 0) if private else 0.0
+            budget.public_validation = trainer.enable_validation and not private
+        if private:
+            self._validations[trainer] = PrivateValidation(trainer, stage, budget, self._validation)
+        return self._validations.get(trainer)
+
+    def _load(self, fit: PrivateFit, request: Callable[[], Any]) -> Any:
+        loaded = request()
+        self._state.budget.adjust(fit.step.loader, fit.trainer.world_size)
+        return loaded
 
     def _check_loaders(self, trainer: Trainer) -> None:
         if self._around is not None:
@@ -322,6 +365,7 @@ class DifferentialPrivacy(Accounted, Returning):
         """End this Trainer's run alone: a hook may have started it in the middle of another's fit."""
         if (fit := self._fit_of(trainer)) is not None:
             self._fit = self._around = None
+        self._validations.pop(trainer, None)
         if (attached := self._attached.pop(trainer, None)) is not None:
             attached.close()
         if fit is not None and fit.step.explain() != NOT_EXPLAINED:

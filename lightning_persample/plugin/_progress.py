@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_persample.plugin import _lightning
@@ -12,7 +13,9 @@ from lightning_persample.privacy._state import PrivacyState
 from lightning_persample.privacy.accounting._budget import Plan
 from lightning_persample.privacy.reporting._paragraph import one_line
 from lightning_persample.tracking._keys import EPSILON, QUANTILES, NormStatistics
+from lightning_persample.tracking._output import writers
 from lightning_persample.tracking._privacy_log import PrivacyLog
+from lightning_persample.tracking._study import log_budget
 
 
 class Progress:
@@ -64,6 +67,9 @@ class Progress:
         if self._trainer.loggers:
             self._write(self._state.budget.epsilon)
             self._log.end(self._state.report())
+        if (budget := self._state.settings.budget) is not None:
+            for logger in writers(self._trainer, WandbLogger):
+                log_budget(budget, logger)
 
     def _write(self, epsilon: float) -> None:
         if not (self._unlogged and self._trainer.loggers):
@@ -85,6 +91,8 @@ def _announce(trainer: Trainer, state: PrivacyState, plan: Plan, steps_left: int
     length = "no set number of steps" if steps_left is None else f"{steps_left} steps"
     after = f" after {state.budget.steps} earlier ones" if state.budget.steps else ""
     target = "" if settings.target_epsilon is None else f" for epsilon {settings.target_epsilon:g}"
+    if settings.share is not None:
+        target = f" for a share of {settings.share:g} of a budget of epsilon {settings.target_epsilon:g}"
     units = f"groups of rows, each one {one_line(state.history.unit)}" if settings.grouped else "items"
     rate, weights = "sample rate", ""
     if plan.largest_rate is not None:

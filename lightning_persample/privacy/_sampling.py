@@ -16,11 +16,12 @@ class RelativeRates:
     """Each item's rate as a share of the largest, in tiers that lie within a factor of two.
 
     A tier is drawn at its top rate and then thinned, so the cost follows the draw however uneven the rates are.
+    A public `largest` rate and `total` of the shares can stand in for the true ones.
     """
 
-    def __init__(self, rates: np.ndarray) -> None:
-        self._shares = rates / rates.max()
-        self.total = float(self._shares.sum())
+    def __init__(self, rates: np.ndarray, *, largest: float | None = None, total: float | None = None) -> None:
+        self._shares = rates / (largest or rates.max())
+        self.total = total or float(self._shares.sum())
         items = np.flatnonzero(self._shares)
         halvings = np.minimum(-np.log2(self._shares[items]), len(rates).bit_length()).astype(np.uint8)
         tiers = np.split(items[halvings.argsort(kind="stable")], np.bincount(halvings).cumsum())

@@ -48,6 +48,10 @@ def check_non_negative(name: str, value: Any) -> float:
     return check_number(name, value, lambda x: x >= 0, "a finite number, 0 or more")
 
 
+def check_share(name: str, value: Any) -> float:
+    return check_number(name, value, lambda x: 1e-9 <= x <= 1, "a share of the budget, above 0 and at most 1")
+
+
 def check_count(name: str, value: Any, least: int = 1) -> int:
     count = check_number(name, value, lambda x: x >= least and x.is_integer(), f"a whole number, {least} or more")
     return int(check_number(name, count, lambda x: x <= MOST_COUNT, f"at most {MOST_COUNT:g}"))
@@ -72,8 +76,8 @@ def check_noise_fits(noise_multiplier: float, max_grad_norm: float) -> None:
 class PrivacySettings:
     """The arguments of `DifferentialPrivacy` and `PrivateTraining` that the guarantee depends on, in plain types."""
 
-    delta: float
     max_grad_norm: float
+    delta: float = None  # type: ignore[assignment]  # only until a budget has given it
     target_epsilon: float | None = None
     noise_multiplier: float | None = None
     noise_schedule: tuple[float, ...] | None = None
@@ -87,10 +91,17 @@ class PrivacySettings:
     group_by: GroupBy | None = field(default=None, repr=False)
     unit: str | None = None
     seed: int | None = field(default=None, repr=False)
+    budget: Any = field(default=None, repr=False)
+    """A study's `PrivacyBudget`. `target_epsilon` and `delta` are then its cap, and `share` decides the noise."""
+    share: float | None = None
     layer_bounds: dict[str, float] | None = field(default=None, init=False)
     """A mapping that was given as `max_grad_norm`, which then holds the norm of its bounds."""
 
     def __post_init__(self) -> None:
+        if self.budget is not None:
+            self._take_terms()
+        elif self.share is not None:
+            raise ValueError("share is a part of a study's budget, so it needs budget= too.")
         if (self.target_epsilon is None) == (self.noise_multiplier is None):
             raise ValueError(
                 "Give exactly one of target_epsilon and noise_multiplier, got "
@@ -130,6 +141,17 @@ class PrivacySettings:
                 stacklevel=4,
             )
 
+    def _take_terms(self) -> None:
+        if (terms := getattr(getattr(self.budget, "file", None), "terms", None)) is None:
+            raise TypeError(f"budget must be a PrivacyBudget, found {type(self.budget).__name__}.")
+        given = [name for name in ("target_epsilon", "noise_multiplier") if vars(self)[name] is not None]
+        if given := given + ["delta"] * (self.delta not in (None, terms.delta)):
+            raise ValueError(f"budget and share take the place of {' and '.join(given)}. Leave that out.")
+        if self.unit not in (None, terms.unit):
+            raise ValueError(f"The budget has unit={terms.unit!r}, but this fit has unit={self.unit!r}.")
+        self._normalize("share", check_share)
+        vars(self).update(target_epsilon=terms.epsilon, delta=terms.delta, unit=terms.unit)
+
     def _normalize(self, name: str, check: Callable[..., Any], *arguments: Any) -> None:
         # A NumPy scalar that reached a checkpoint would stop it loading with weights_only=True.
         object.__setattr__(self, name, check(name, getattr(self, name), *arguments))
@@ -145,6 +167,11 @@ class PrivacySettings:
         return self.statistics == "private" or CLIPPERS[self.clipping].adapts
 
     @property
+    def goal(self) -> str:
+        """The argument from which the noise follows, for a message."""
+        return f"target_epsilon={self.target_epsilon or 0:g}" if self.share is None else f"share={self.share:g}"
+
+    @property
     def grouped(self) -> bool:
         return self.group_by is not None
 
@@ -152,6 +179,8 @@ class PrivacySettings:
         """The settings that may be logged: `seeded` stands in for the seed, and `grouped` for the groups."""
         values = dict(vars(self))
         values["grouped"] = values.pop("group_by") is not None
+        if values.pop("budget") is not None:
+            values["target_epsilon"] = None
         values["seeded"] = values.pop("seed") is not None
         values["max_grad_norm"] = values.pop("layer_bounds", None) or self.max_grad_norm
         return values

@@ -17,6 +17,7 @@ from lightning_persample.privacy.accounting._ledger import VERSION, Ledger, chec
 from lightning_persample.privacy.reporting._history import History
 from lightning_persample.privacy.reporting._report import PrivacyReport
 from lightning_persample.privacy.reporting._stored import is_from_opacus, report_of_opacus
+from lightning_persample.privacy.study._fit import FitShare
 
 Earlier = PrivacyReport | PathLike | str | Mapping[str, Any]
 """An earlier run: its report, its checkpoint, its run folder, or the `state_dict()` of its Opacus accountant."""
@@ -27,11 +28,16 @@ class PrivacyState:
 
     def __init__(self, settings: PrivacySettings, continues: Earlier | None = None) -> None:
         self.settings = settings
-        self.budget = Budget(settings)
-        self.history = History()
+        self.budget = Budget(settings) if settings.budget is None else FitShare(settings)
+        self.history = History(notes=[self.budget.note] if isinstance(self.budget, FitShare) else [])
         # The groups of steps that came from elsewhere, and their unit, until this run's groups are seen to match.
         self._unconfirmed: tuple[str, Grouping] | None = None
         if continues is not None:
+            if settings.budget is not None:
+                raise ValueError(
+                    "A budget counts all its fits together, so leave out continues=. Count a run that did not draw on "
+                    "it with budget.record."
+                )
             earlier = _report_of(continues, settings.delta)
             self.budget.ledger, self.history = earlier._ledger(), History.from_report(earlier)
             self._unconfirmed = _grouping_in(self.history, self.budget)
@@ -120,6 +126,7 @@ class PrivacyState:
             if state["adaptive"] is not None and clipper.adapts:
                 clipper = replace(clipper, bound=check_positive("bound", state["adaptive"]["bound"]))
                 noisy = Window.from_state_dict(state["adaptive"])
+            self.budget.check_continues(state, budget.steps)
             scheduled = _read_scheduled(state["scheduled"] if state["version"] >= 3 else {}, self.settings)
         earlier = None if own else _grouping_in(history, budget)
         self._give_unit(history, budget.steps)
@@ -128,7 +135,9 @@ class PrivacyState:
         if not self.budget.spent_more_than(budget):
             if self.budget.steps == budget.steps and self.history.discarded.steps > history.discarded.steps:
                 history.discarded = self.history.discarded
-            self.budget.ledger, self.budget.plan, self.history = budget.ledger, budget.plan, history
+            history.notes = list(dict.fromkeys([*history.notes, *self.history.notes]))
+            self.budget.take_over(budget, state)
+            self.history = history
         self._unconfirmed, self.clipper, self._noisy = earlier or self._unconfirmed, clipper, noisy
         if "noise_multiplier" in scheduled:
             self.budget.noise_multiplier = scheduled["noise_multiplier"]

@@ -57,9 +57,9 @@ class PrivateTraining(Accounted):
     Args:
         model: On its device already. Batches are moved there.
         loader: Gives the dataset, the collate function, the workers and the batch size of each rank.
-        epochs: How many epochs to spread `target_epsilon` over, those before a `load_state_dict` included.
+        epochs: How many epochs to spread `target_epsilon` or `share` over, those before a `load_state_dict` included.
 
-    The other arguments are those of `DifferentialPrivacy`.
+    The other arguments are those of `DifferentialPrivacy`, but for the ones about validation.
     """
 
     def __init__(
@@ -78,8 +78,8 @@ class PrivateTraining(Accounted):
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, found {type(model).__name__}.")
         self._epochs = None if epochs is None else check_count("epochs", epochs)
-        if (target_epsilon := settings.target_epsilon) is not None and epochs is None and settings.total_steps is None:
-            refuse([f"target_epsilon={target_epsilon:g} needs a set length of training. Give epochs or total_steps."])
+        if settings.target_epsilon is not None and epochs is None and settings.total_steps is None:
+            refuse([f"{settings.goal} needs a set length of training. Give epochs or total_steps."])
         most = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
         self._state, self._model = PrivacyState(settings, continues), model
         self._loader, self._method, self._micro_batch_size = unwrapped_loader(loader), method, most
@@ -97,6 +97,7 @@ class PrivateTraining(Accounted):
         self._step.load(self._loader, batching, lambda _: [])
         weakref.finalize(self, self._step.loader.close)
         self._state.use_groups(self._step.loader.groups)
+        self._state.budget.adjust(self._step.loader, ranks.world_size)
         ranks.start_equal(model)
         self._step.plan(self._steps_left())
 
@@ -119,6 +120,7 @@ class PrivateTraining(Accounted):
 
     def __iter__(self) -> Iterator[Draw]:
         batches, self._new_epoch = iter(self._attached().loader), True
+        self._state.budget.join(self._ranks)
         generators = UserGenerators(self._ranks.device)
         try:
             for number in range(len(self)):

@@ -8,6 +8,7 @@ from lightning_persample.tracking._metrics import (
     NormHistogram,
     NormQuantiles,
 )
+from lightning_persample.tracking._study import log_budget
 from lightning_persample.tracking._workspace import create_workspace
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "NormHistogram",
     "NormQuantiles",
     "create_workspace",
+    "log_budget",
 ]

@@ -84,6 +84,13 @@ def whole_lines(folder: str | os.PathLike[str]) -> str:
     return "".join(map(_line, _rows(folder)))
 
 
+def read_rows(folder: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each row's step and its finite values, as they were logged."""
+    for row in _rows(folder):
+        values = {key: value for key, value in row["values"].items() if value is not None}
+        yield row["step"], {key: Histogram(**v) if isinstance(v, dict) else v for key, v in values.items()}
+
+
 def read_history(folder: str | os.PathLike[str]) -> dict[str, dict[int, Any]]:
     """Each key's values by step, in order of step. Where a resumed run repeated a step, the later value counts.
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 STEP = "trainer/global_step"  # Lightning's name for its step in W&B
 PRIVACY = "privacy/"
 NOT_PRIVATE = "not_private/"
+STUDY = "study/"
 EPSILON = "privacy/epsilon"
 NOISE_MULTIPLIER = "privacy/noise_multiplier"
 MAX_GRAD_NORM = "privacy/max_grad_norm"

@@ -20,10 +20,14 @@ def writers(trainer: Trainer, kind: type[Logger]) -> list[Any]:
 
 
 def log_row(trainer: Trainer, row: Mapping[str, float | Histogram], step: int) -> None:
+    write_row(trainer.loggers if trainer.is_global_zero else [], row, step)
+
+
+def write_row(loggers: Sequence[Any], row: Mapping[str, float | Histogram], step: int) -> None:
     """Scalars go to every logger; histograms to W&B, TensorBoard and the history."""
     histograms = {key: value for key, value in row.items() if isinstance(value, Histogram)}
     scalars = {key: value for key, value in row.items() if key not in histograms}
-    for logger in trainer.loggers if trainer.is_global_zero else []:
+    for logger in loggers:
         if isinstance(logger, twins(WandbLogger)):
             shown = {key: _for_wandb(histogram) for key, histogram in histograms.items()}
         else:

@@ -84,6 +84,11 @@ class Budget:
         return self.ledger.epsilon(self.settings.delta)
 
     @property
+    def target(self) -> float | None:
+        """About the epsilon at which the run will end, if that is set."""
+        return self.settings.target_epsilon
+
+    @property
     def noise_multiplier(self) -> float | None:
         """The multiplier of the next step, or `None` until a target has been planned for."""
         return self.plan.noise_multiplier if self._noise is None and self.plan is not None else self._noise
@@ -92,7 +97,7 @@ class Budget:
     def noise_multiplier(self, value: float) -> None:
         if self.settings.target_epsilon is not None:
             raise PrivacyError(
-                f"noise_multiplier cannot be set, as it follows from target_epsilon={self.settings.target_epsilon:g}. "
+                f"noise_multiplier cannot be set, as it follows from {self.settings.goal}. "
                 "Give a noise_schedule in advance, or noise_multiplier in place of target_epsilon."
             )
         self._noise = check_non_negative("noise_multiplier", value)
@@ -117,6 +122,12 @@ class Budget:
             ahead = min(ahead, self.final_epsilon(self.plan))
         self._shown = max(self._shown, ahead)
         return self._shown
+
+    def adjust(self, loader: Any, world_size: int) -> None:
+        """Called with each new `PoissonLoader`, before its first draw. A share of a study's budget needs this."""
+
+    def join(self, ranks: Any) -> None:
+        """Called on all ranks before steps are taken. A share of a study's budget needs this."""
 
     def replan(
         self,
@@ -192,30 +203,42 @@ class Budget:
         ledger = self.ledger.extended(earlier) if earlier else self.ledger
         return ledger.bound(self.settings.delta, then=last, points=points).epsilon
 
-    def _noise_for_target(self, draft: Plan, steps_left: int | None) -> float:
-        target, before, last_step = self.settings.target_epsilon or 0.0, self.plan, draft.last_step
-        if last_step is None:
+    def whole_plan(self) -> tuple[Entry, ...]:
+        """The entries that the ledger will have at the plan's last step."""
+        return self.ledger.extended(self._stages(self.plan) if self.plan else ()).entries
+
+    def _check_length(self, draft: Plan, steps_left: int | None, *, used_up: bool) -> None:
+        if (last_step := draft.last_step) is None:
             raise PrivacyError(
-                f"target_epsilon={target:g} needs a set length of training. Give the Trainer max_epochs or max_steps, "
+                f"{self.settings.goal} needs a set length of training. Give the Trainer max_epochs or max_steps, "
                 "or give total_steps or noise_multiplier."
             )
-        finished = before is None or self.steps >= (before.last_step or math.inf)
-        if last_step <= self.steps or self.epsilon >= target * (_NEARLY_ALL if finished else 1):
+        if last_step <= self.steps or used_up:
             raise self._used_up()
         if steps_left is not None and self.steps + steps_left > last_step:
             raise PrivacyError(
                 f"This fit would run {steps_left} steps, but only {last_step - self.steps} of total_steps={last_step} "
-                f"are left for target_epsilon={target:g}. Shorten the fit or raise total_steps."
+                f"are left for {self.settings.goal}. Shorten the fit or raise total_steps."
             )
+
+    def _noise_to_keep(self, draft: Plan) -> float | None:
+        """The last plan's noise, if that plan is the same in all else."""
+        if self.plan is None:
+            return None
+        kept = self.plan.least_noise or self.plan.noise_multiplier
+        return kept if self.plan == self._with_noise(draft, kept) else None
+
+    def _noise_for_target(self, draft: Plan, steps_left: int | None) -> float:
+        target, before, last_step = self.settings.target_epsilon or 0.0, self.plan, draft.last_step or 0
+        finished = before is None or self.steps >= (before.last_step or math.inf)
+        self._check_length(draft, steps_left, used_up=self.epsilon >= target * (_NEARLY_ALL if finished else 1))
 
         def spent(noise: float, points: int = FINE) -> float:
             return self.final_epsilon(self._with_noise(draft, noise), points)
 
         # Keeping the noise when nothing has changed is what lets a resumed run equal an unbroken one.
-        if before is not None:
-            kept = before.least_noise or before.noise_multiplier
-            if before == self._with_noise(draft, kept) and target * _NEARLY_ALL <= spent(kept) <= target:
-                return kept
+        if (kept := self._noise_to_keep(draft)) is not None and target * _NEARLY_ALL <= spent(kept) <= target:
+            return kept
         noise = least_noise(spent, target)
         if noise is None:
             raise PrivacyError(
@@ -247,6 +270,13 @@ class Budget:
         budget.ledger = Ledger.from_state_dict(state["ledger"])
         budget.plan = read_plan(state)
         return budget
+
+    def check_continues(self, state: Any, steps: int) -> None:
+        """Refuse a stored state whose `steps` this run cannot go on from. Only a share of a study's budget does."""
+
+    def take_over(self, stored: "Budget", state: Any) -> None:
+        """Go on from the budget that was read from `state`."""
+        self.ledger, self.plan = stored.ledger, stored.plan
 
     def spent_more_than(self, other: "Budget") -> bool:
         if not (self.steps and other.steps) or self.ledger == other.ledger:

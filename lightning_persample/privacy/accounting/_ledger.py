@@ -123,6 +123,10 @@ class Ledger:
     def attack_rates(self, false_positive_rates: Sequence[float]) -> list[float]:
         return _accountant.attack_rates(self._for_accountant(None), false_positive_rates)
 
+    def steps_joined_by(self, entry: Entry) -> int:
+        """The steps of the entry to which `entry` would be added, or 0 if it would begin one."""
+        return self._entries[-1].steps if self._continues(entry) else 0
+
     def _continues(self, entry: Entry) -> bool:
         alike = bool(self._entries) and self._entries[-1]._replace(steps=entry.steps) == entry
         return alike and (self._open or entry.bands == 1)

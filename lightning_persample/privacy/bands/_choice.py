@@ -34,7 +34,7 @@ def choose_bands(budget: Budget, rate: float, steps_left: int | None, noise_byte
     if steps <= 1:
         return 1
     spent, rest = Ledger(budget.ledger.entries), Entry(rate, budget.noise_multiplier or 0.0, steps)
-    target = settings.target_epsilon or spent.bound(settings.delta, then=rest).epsilon
+    target = budget.target or spent.bound(settings.delta, then=rest).epsilon
     errors = errors_by_bands(spent, target, settings.delta, rate, steps, most=1 + AUTO_BYTES // max(noise_bytes, 1))
     return next((bands for bands, error in errors.items() if error * (1 - _LEAST_GAIN) <= min(errors.values())), 1)
 

@@ -48,6 +48,8 @@ class History:
     discarded: Ledger = field(default_factory=Ledger)
     opacus_steps: int = 0
     weights_step: int | None = None
+    # What else the reader must know, such as that the run is part of a study.
+    notes: list[str] = field(default_factory=list)
     versions: list[str] = field(default_factory=list)
     weights_hash: str | None = None
 
@@ -126,6 +128,7 @@ class History:
         history.earlier_engine = check_choice("earlier_engine", state["earlier_engine"], (False, True))
         history.grouping = None if state["grouping"] is None else Grouping.read(*state["grouping"])
         history.discarded = Ledger.from_state_dict(state["discarded"])
+        history.notes = [_text("notes", note) for note in state.get("notes", ())]
         history.opacus_steps = check_count("opacus_steps", state["opacus_steps"], least=0)
         if state["weights_step"] is not None:
             history.weights_step = check_count("weights_step", state["weights_step"], least=0)
@@ -152,6 +155,7 @@ class History:
             grouping=None if report.grouping is None else Grouping(*report.grouping),
             discarded=Ledger(Entry(*entry) for entry in report.discarded_entries),
             opacus_steps=report.opacus_steps,
+            notes=list(report.notes),
             weights_step=report.weights_step,
             weighted=report.weighted,
             isolation=report.isolation,
@@ -196,6 +200,7 @@ class History:
             discarded_entries=_plain(self.discarded),
             weights_step=self.weights_step,
             opacus_steps=self.opacus_steps,
+            notes=tuple(self.notes),
             grouping=None if grouping is None else tuple(grouping),
             epsilon=spent.epsilon,
             delta=delta,

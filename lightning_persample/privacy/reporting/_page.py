@@ -29,7 +29,7 @@ _NOT_STORED = "not stored"
 
 def page(report: "PrivacyReport") -> str:
     unit = _escaped(report.unit)
-    warnings = [f"- {caveat}" for caveat in caveats(report)]
+    warnings = [f"- {caveat}" for caveat in (*map(_escaped, report.notes), *caveats(report))]
     sections = {
         "The guarantee": _guarantee(report, unit),
         "Warnings": warnings,

@@ -25,7 +25,8 @@ def paragraph(report: "PrivacyReport") -> str:
     exclusions = f"Not covered: {'; '.join([*raw_releases(report, one_line), *report.not_covered])}."
     if not report.steps:
         return " ".join(["No private step has been taken, so epsilon is 0.", *_starting(report), exclusions])
-    return " ".join([_guarantee(report), *_mechanism(report), *isolation(report), *caveats(report), exclusions])
+    opening = [_guarantee(report), *map(one_line, report.notes)]
+    return " ".join([*opening, *_mechanism(report), *isolation(report), *caveats(report), exclusions])
 
 
 def _guarantee(report: "PrivacyReport") -> str:

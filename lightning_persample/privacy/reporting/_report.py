@@ -50,6 +50,7 @@ class PrivacyReport:
         weights_step: For weights that a monitor chose, the step that they are from. `steps` and `epsilon` then count
             all the steps that they were chosen from.
         opacus_steps: How many of the first steps come from an Opacus accountant.
+        notes: Where the run is part of a study or has won a private search, what releasing it really costs.
         grouping: The numbers of groups and of rows, and a short checksum of which rows belong together.
         weights_hash: The SHA-256 of the weights in the checkpoint, of those that the callback's fit ended with, or of
             those that the model of a `PrivateTraining` has now.
@@ -89,6 +90,7 @@ class PrivacyReport:
     weights_step: int | None = None
     opacus_steps: int = 0
     grouping: tuple[Any, ...] | None = None
+    notes: tuple[str, ...] = ()
     versions: tuple[str, ...] = ()
     weights_hash: str | None = field(default=None, compare=False)
 

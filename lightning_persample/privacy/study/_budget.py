@@ -10,7 +10,7 @@ import numpy as np
 from torchmetrics import MetricCollection
 
 from lightning_persample.privacy._errors import PrivacyError
-from lightning_persample.privacy._settings import check_fraction, check_number, check_positive
+from lightning_persample.privacy._settings import check_fraction, check_number, check_positive, check_share
 from lightning_persample.privacy.accounting._entry import Entry
 from lightning_persample.privacy.accounting._planning import PrivacyPlan
 from lightning_persample.privacy.study import _categories, _metrics, _statistics, _tables
@@ -220,7 +220,7 @@ class PrivacyBudget:
         release = Release(
             name=kind if name is None else _text("name", name), kind=kind, share=check_share("share", share)
         )
-        check_grouping(self.file.terms, group_by is not None)
+        self.file.terms.check_grouping(group_by is not None)
         # On rank zero alone, as another rank may find this very release in the file.
         release.delta = once(f"room for {release.name!r}", partial(self._delta_if_it_fits, release, threshold))
         return release
@@ -246,24 +246,6 @@ class PrivacyBudget:
             return make()
 
         return once(f"{release.name!r}{data} at a share of {release.share:g}", spend_then_make)
-
-
-def check_share(name: str, value: Any) -> float:
-    return check_number(name, value, lambda x: 1e-9 <= x <= 1, "a share of the budget, above 0 and at most 1")
-
-
-def check_grouping(terms: Terms, grouped: bool) -> None:
-    """A bound on one row is none on a person. Nor is a bound on a group one on each of its rows."""
-    if terms.grouped and not grouped:
-        raise PrivacyError(
-            f"This budget protects one {terms.unit!r}, so every release needs group_by: the id of each row. If each "
-            f"{terms.unit!r} has one row, pass group_by=range(number_of_rows)."
-        )
-    if grouped and not terms.grouped:
-        raise PrivacyError(
-            "This budget protects one item, so a release cannot have group_by. To protect groups of rows, make the "
-            'budget with a unit, such as unit="patient".'
-        )
 
 
 def _of_file(file: BudgetFile) -> PrivacyBudget:

@@ -7,12 +7,13 @@ fail with a small probability takes that from a reserve of delta (Whitehouse et 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
+from lightning_persample.privacy._errors import PrivacyError
 from lightning_persample.privacy.accounting._accountant import LEAST_NOISE, MOST_NOISE
 from lightning_persample.privacy.accounting._entry import Entry
 
@@ -52,6 +53,19 @@ class Terms:
     def grouped(self) -> bool:
         return self.unit != "item"
 
+    def check_grouping(self, grouped: bool) -> None:
+        """A bound on one row is none on a person. Nor is a bound on a group one on each of its rows."""
+        if self.grouped and not grouped:
+            raise PrivacyError(
+                f"This budget protects one {self.unit!r}, so every release needs group_by: the id of each row. If each "
+                f"{self.unit!r} has one row, pass group_by=range(number_of_rows)."
+            )
+        if grouped and not self.grouped:
+            raise PrivacyError(
+                "This budget protects one item, so a release cannot have group_by. To protect groups of rows, make the "
+                'budget with a unit, such as unit="patient".'
+            )
+
     @property
     def reserved_delta(self) -> float:
         """The part of delta that is for thresholds and for releases made elsewhere."""
@@ -71,23 +85,25 @@ class Terms:
         return float(divergences(entry, (self.order,))[0]) / self.capacity
 
     def noise_for_steps(self, entry: Entry, share: float) -> float | None:
-        """The least multiplier, to one part in a million, at which the steps of `entry` cost at most `share`."""
-
-        def fits(noise: float) -> bool:
-            return self.share_of_steps(entry._replace(noise_multiplier=noise)) <= share
-
-        low, high = LEAST_NOISE, MOST_NOISE
-        if self.capacity <= 0 or not fits(high):
+        if self.capacity <= 0:
             return None
-        while high > low * (1 + 1e-6):
-            middle = math.sqrt(low * high)
-            low, high = (low, middle) if fits(middle) else (middle, high)
-        return high
+        return least_noise(lambda noise: self.share_of_steps(entry._replace(noise_multiplier=noise)), share)
 
     def share_of_epsilon(self, epsilon: float) -> float:
         """The cost of any mechanism with this epsilon: that of randomized response, which is the worst of them."""
         log_moment = np.logaddexp(self.order * epsilon, (1 - self.order) * epsilon) - np.logaddexp(epsilon, 0)
         return (float(log_moment) / (self.order - 1) + 1e-14) / self.capacity
+
+
+def least_noise(cost: Callable[[float], float], share: float) -> float | None:
+    """The least multiplier, to one part in a million, whose `cost` is at most `share`."""
+    low, high = LEAST_NOISE, MOST_NOISE
+    if cost(high) > share:
+        return None
+    while high > low * (1 + 1e-6):
+        middle = math.sqrt(low * high)
+        low, high = (low, middle) if cost(middle) <= share else (middle, high)
+    return high
 
 
 def divergences(entry: Entry, orders: Sequence[int]) -> np.ndarray:

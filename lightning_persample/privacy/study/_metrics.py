@@ -103,3 +103,17 @@ def _update_of(metric: Any) -> Any:
 
 def needs_bounds(metric: Metric) -> bool:
     return _family(metric) in (_error, _mean)
+
+
+def as_rows(metric: Metric, inputs: Sequence[Any]) -> list[torch.Tensor]:
+    """A copy of one update's inputs, in shapes that can be joined to those of any other update."""
+    _family(metric)
+    tensors = [torch.as_tensor(each).detach().clone() for each in inputs[: 1 if isinstance(metric, MeanMetric) else 2]]
+    if hasattr(metric, "num_labels"):
+        return [each.movedim(1, -1).flatten(0, -2) for each in tensors]
+    if hasattr(metric, "num_classes") and tensors[0].ndim == tensors[1].ndim + 1 > 1:
+        return [tensors[0].movedim(1, -1).flatten(0, -2), tensors[1].flatten()]
+    if len({each.numel() for each in tensors}) > 1:
+        raise ValueError(f"{type(metric).__name__} got inputs of the shapes {[list(each.shape) for each in tensors]}.")
+    outputs = getattr(metric, "num_outputs", 1)
+    return [each.flatten() if outputs == 1 else each.reshape(-1, outputs) for each in tensors]

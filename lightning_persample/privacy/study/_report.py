@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 from datetime import date
 
+from lightning_persample.privacy.accounting._entry import Entry
 from lightning_persample.privacy.reporting._page import _escaped as escaped
+from lightning_persample.privacy.reporting._page import _span
 from lightning_persample.privacy.reporting._paragraph import one_line, rounded_up
 from lightning_persample.privacy.study._file import Account, Release
 
@@ -19,6 +21,18 @@ _KINDS = {
     "validation": "Validation",
     "search": "Search for settings",
     "outside": "Made elsewhere",
+}
+_WARNINGS = {
+    "seeded": "its randomness came from a seed, so the guarantee lasts only while the seed is secret.",
+    "exact_statistics": "it logged exact statistics under `not_private/`, which have no guarantee.",
+    "fast_noise": "it allowed noise from an accelerator's generator, which is not cryptographic.",
+}
+_ASSUMED_BY_KIND = {
+    "fit": "The size of each fit's training data may be made public, and the assumptions on its own page hold.",
+    "weighted": "The sampling weights come from public facts or from counts listed above, one weight for each class.",
+    "public_validation": "The validation data that was declared public is public.",
+    "search": "Nothing of the trials that lost a search was released, nor how long the search took.",
+    "outside": "Each release made elsewhere has the guarantee that it states, for the same unit.",
 }
 
 
@@ -61,6 +75,7 @@ class StudyReport:
         unit = escaped(self.unit)
         sections = {
             "The guarantee": self._guarantee(unit),
+            "Warnings": self._warnings(),
             "What was released": self._releases(),
             "What it means": self._meaning(unit),
             "Assumptions to confirm": [f"- [ ] {line}" for line in self._assumptions(unit)],
@@ -69,25 +84,33 @@ class StudyReport:
         return signed_page("Privacy report of a study", sections)
 
     def _guarantee(self, unit: str) -> list[str]:
+        later = "Later releases may use the rest, and the figures above will still hold. " * (self.remaining > 0)
         return [
             f"Everything listed below, taken together, satisfies differential privacy with **epsilon = "
             f"{self.epsilon:.10g}** and **delta = {self.delta:.10g}**. The protected unit is **one {unit}**: adding "
             "one to the data, or removing one, makes only a bounded difference to the chance of any result. This "
             "holds although later releases were chosen after seeing earlier ones.",
             "",
-            f"The study has spent **{_percent(self.spent)}** of this budget. Later releases may use the other "
-            f"{_percent(self.remaining)}, and the figures above will still hold. Costs are added as Renyi divergences "
-            f"of order {self.order}.",
+            f"The study has spent **{_percent(self.spent)}** of this budget. {later}Costs are added as Renyi "
+            f"divergences of order {self.order}.",
+        ]
+
+    def _warnings(self) -> list[str]:
+        return [
+            f"- Release {number}, {escaped(release.name)}: {warning}"
+            for number, release in enumerate(self.releases, 1)
+            for flag, warning in _WARNINGS.items()
+            if release.details.get(flag)
         ]
 
     def _releases(self) -> list[str]:
         rows = [
-            f"| {escaped(release.name)} | {_KINDS[release.kind]} | {escaped(release.date)} | "
+            f"| {number} | {escaped(release.name)} | {_KINDS[release.kind]} | {escaped(release.date)} | "
             f"{_percent(release.share)} | {_how(release)} |"
-            for release in self.releases
+            for number, release in enumerate(self.releases, 1)
         ]
-        header = ["| Name | Kind | Date | Share | Details |", "|---|---|---|---|---|"]
-        return [*header, *rows, f"| **Total** | | | **{_percent(self.spent)}** | |"]
+        header = ["| | Name | Kind | Date | Share | Details |", "|---|---|---|---|---|---|"]
+        return [*header, *rows, f"| | **Total** | | | **{_percent(self.spent)}** | |"]
 
     def _meaning(self, unit: str) -> list[str]:
         return [
@@ -106,7 +129,8 @@ class StudyReport:
         return min(1, odds * false_positives + self.delta, 1 - (1 - self.delta - false_positives) / odds)
 
     def _assumptions(self, unit: str) -> list[str]:
-        kinds = {release.kind for release in self.releases}
+        kinds = {word for release in self.releases for word in (release.kind, *release.details)}
+        kinds |= {"fit"} if "search" in kinds else set()
         return [
             f"Each person to be protected is exactly one {unit} in the data of each release"
             + (", with one id on all of their rows." if self.unit != "item" else ", with no further records in it."),
@@ -117,10 +141,7 @@ class StudyReport:
             "There is one copy of the budget's file, and it was never deleted or put back to an earlier state.",
             "The code, the machines that ran it and the people with access to them are trusted. Their error messages "
             "and running times are not released.",
-            *(
-                ["Each release made elsewhere has the guarantee that it states, for the same unit."]
-                * ("outside" in kinds)
-            ),
+            *(line for kind, line in _ASSUMED_BY_KIND.items() if kind in kinds),
         ]
 
 
@@ -135,6 +156,18 @@ def _how(release: Release) -> str:
     details, parts = release.details, []
     if "columns" in details:
         parts.append(f"{details['columns']:,} column{'s' * (details['columns'] != 1)}")
+    if "mean_trials" in details:
+        parts.append(f"the best of a secret number of trials, {details['mean_trials']:g} on average")
+    if "entries" in details:
+        rates, noises, steps = zip(*(entry[:3] for entry in details["entries"]), strict=True)
+        bands = max(Entry(*entry).bands for entry in details["entries"])
+        parts += [
+            f"{sum(steps):,} steps at sample rate {_span(rates)} on {details['dataset_size']:,} units",
+            f"noise multiplier {_span(noises)}" + f" with {bands} bands" * (bands > 1),
+            f"{escaped(details['clipping'].replace('_', ' '))} clipping, from a bound of {details['max_grad_norm']:g}",
+        ]
+    if "validations" in details:
+        parts.append(f"{details['validations']:,} validation{'s' * (details['validations'] != 1)} with Gaussian noise")
     if "metrics" in details:
         parts.append(escaped(", ".join(details["metrics"])))
     if "noise_multiplier" in details:
