@@ -40,3 +40,4 @@ hydra:
       ${hydra.help.app_name} trains a LightningModule with differential privacy, by default on handwritten digits.
       Choose with group=option, change a value with key=value, and sweep with -m key=a,b.
       ${hydra.help.app_name} plan finds the noise before a run, and report PATH prints the page to sign after it.
+      ${hydra.help.app_name} budget makes one budget for all the runs of a study.

@@ -23,6 +23,7 @@ from ._checkpoints import AtomicCheckpointIO
 from ._epoch_lines import EpochLines
 from ._errors import ConfigError, blaming
 from ._place import Place
+from ._study import budget_arguments
 
 SEED_VARIABLE = "LIGHTNING_PERSAMPLE_SEED"
 # The Trainer takes any whole number for these, and divides by it once the fit is under way.
@@ -78,6 +79,8 @@ def build_callbacks(config: DictConfig, place: Place) -> list[Callback]:
                 f"take the noise away. Put a new one in the environment variable {SEED_VARIABLE}."
             )
         arguments = {"seed": _secret_seed(place), **_group_by(key, node)} if private else {}
+        if private and key == "privacy":
+            arguments |= budget_arguments(config, place)
         callbacks.append(build(key, node, Callback, **arguments))
     return [callback for callback in callbacks if callback is not None]
 

@@ -43,6 +43,8 @@ def check_run_folder(key: str, folder: Path, config: DictConfig, start: Path) ->
     """Refuses a folder in which a run has trained, unless this run resumes that one."""
     if not keeps_the_records() or not (_summary.has_trained(folder) or any(folder.glob(f"{CHECKPOINTS}/*.ckpt"))):
         return
+    if (sweep := _sweep.sweep_around(folder.resolve())) is not None and _sweep.read_selection(sweep) is not None:
+        raise ConfigError(f"{folder} holds the winner of a private search, whose cost is final. Choose another {key}.")
     checkpoint = find_checkpoint(config.get("resume"), start)
     if checkpoint is None:
         # When SLURM requeues a job, Lightning resumes it by itself.
@@ -73,6 +75,8 @@ def check_job_is_new(place: Place) -> None:
 
 def check_sweep_folder(folder: Path, config: DictConfig) -> None:
     """Refuses a second sweep whose jobs would be numbered from 0 again. Others are checked job by job."""
+    if _sweep.read_selection(folder) is not None:
+        raise ConfigError(f"{folder} holds the record of a private search. Choose another hydra.sweep.dir.")
     names = OmegaConf.to_container(config.hydra.sweep, resolve=False)
     numbered = isinstance(names, dict) and names["subdir"] == "${hydra.job.num}"
     overrides = OmegaConf.to_container(config.hydra.overrides.task, resolve=False) or ()

@@ -8,7 +8,6 @@ from lightning import LightningDataModule, LightningModule, Trainer, seed_everyt
 from omegaconf import DictConfig
 
 from lightning_persample._files import plain, write_json, write_text
-from lightning_persample.privacy.reporting._report import PrivacyReport
 from lightning_persample.tracking import _history
 from lightning_persample.tracking._plots import plot_run
 
@@ -18,6 +17,7 @@ from ._checkpoints import find_checkpoint, run_folder_of
 from ._errors import ConfigError, blaming, describe, explains_itself, print_failure
 from ._folder import check_job_is_new, check_run_folder, locked
 from ._logging import WandbSession, build_loggers
+from ._pages import page_of
 from ._place import Place, keeps_the_records
 from ._progress import Progress
 from ._signals import exit_if_terminated
@@ -123,5 +123,5 @@ def _end(summary: dict[str, Any], folder: Path) -> None:
     if summary["status"] != "unfinished":
         (folder / _summary.PROGRESS_FILE_NAME).unlink(missing_ok=True)
     if summary["private"]:
-        write_text(folder / _summary.PAGE_FILE_NAME, PrivacyReport.load(folder).markdown())
+        write_text(folder / _summary.PAGE_FILE_NAME, page_of(folder))
     plot_run(folder, summary["metric"] or "")

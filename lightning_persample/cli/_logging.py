@@ -6,7 +6,9 @@ from typing import Any, cast
 from lightning.pytorch.loggers import Logger, WandbLogger
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_persample.tracking._history import HistoryLogger
+from lightning_persample.tracking._history import HistoryLogger, read_rows
+from lightning_persample.tracking._keys import PRIVACY, REPORT
+from lightning_persample.tracking._output import write_row
 
 from ._build import build
 from ._errors import blaming
@@ -21,6 +23,21 @@ def build_loggers(config: DictConfig, place: Place) -> list[Logger]:
         names = {"group": group, "name": node.get("name") or f"job {place.job}"}
     logger = build("logger", node, Logger, **names)
     return [*([] if logger is None else [logger]), HistoryLogger(place.folder)]
+
+
+def replay_history(config: DictConfig, place: Place, summary: dict[str, Any]) -> None:
+    """Give the job's logger the rows and the report of a fit that ran without it."""
+    loggers = build_loggers(config, place)[:-1]
+    with WandbSession() as session:
+        session.start(loggers, config)
+        for step, row in read_rows(place.folder):
+            write_row(loggers, row, step)
+        for logger in loggers:
+            if isinstance(logger, WandbLogger) and (report := summary["report"]):
+                fields = {PRIVACY + name: value for name, value in report.items() if name != "text"}
+                logger.experiment.summary.update({**fields, REPORT: report["text"]})
+            logger.finalize("success")
+        session.failed = summary["status"] != "finished"
 
 
 class WandbSession:

@@ -1,4 +1,4 @@
-"""The Hydra app: one job, or a sweep of them. ``plan`` and ``report`` go elsewhere."""
+"""The Hydra app: one job, or a sweep of them. ``plan``, ``budget`` and ``report`` go elsewhere."""
 
 import math
 import os
@@ -12,6 +12,7 @@ def main() -> None:
 
     from . import _privacy_commands
     from ._errors import exiting_on_mistakes
+    from ._search import register_sweeper
     from ._signals import INTERRUPTED, exiting_on_sigterm
     from ._start import command_scope
 
@@ -23,6 +24,7 @@ def main() -> None:
         if sys.argv[1:] and sys.argv[1] in _privacy_commands.COMMANDS:
             with exiting_on_mistakes():
                 return _privacy_commands.run(sys.argv[1], sys.argv[2:])
+        register_sweeper()
         with exiting_on_sigterm(), command_scope():
             hydra.main("pkg://lightning_persample.conf", "config", version_base="1.3")(_task)()
     except KeyboardInterrupt:
@@ -36,9 +38,11 @@ def _task(config: Any) -> float:
     from ._errors import exiting_on_mistakes
     from ._job import run_job
     from ._place import Place
+    from ._study import stop_if_spent
 
     place, sweeper = Place.current(), HydraConfig.get().sweeper
     with exiting_on_mistakes():
+        stop_if_spent(config, place)
         summary = run_job(config, place)
     if summary["status"] != "finished" and place.sweep is None:
         sys.exit(1)

@@ -1,7 +1,8 @@
-"""``lightning-persample plan`` and ``lightning-persample report``, which need no model and write no file."""
+"""``lightning-persample plan``, ``budget`` and ``report``, which need no model."""
 
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from lightning_persample.privacy._errors import PrivacyError
@@ -10,9 +11,10 @@ from lightning_persample.privacy.accounting._ledger import Ledger
 from lightning_persample.privacy.accounting._planning import PrivacyPlan, plan_privacy
 from lightning_persample.privacy.bands._choice import errors_by_bands
 from lightning_persample.privacy.reporting._paragraph import rounded_up
-from lightning_persample.privacy.reporting._report import PrivacyReport
+from lightning_persample.privacy.study._budget import PrivacyBudget
 
 from ._errors import ConfigError
+from ._pages import page_of
 
 _PLAN_USAGE = """\
 usage: lightning-persample plan dataset_size=N expected_batch_size=B delta=D
@@ -25,7 +27,13 @@ sizes. Then it shows what correlated noise would gain. For example:
 _REPORT_USAGE = """\
 usage: lightning-persample report PATH [delta=D]
 
-Prints the page to sign, in Markdown, for a checkpoint or a run folder. delta= replaces the stored delta."""
+Prints the page to sign, in Markdown, for a checkpoint, a run's or a sweep's folder, or a budget's file. delta= replaces
+the stored delta."""
+_BUDGET_USAGE = """\
+usage: lightning-persample budget PATH epsilon=E delta=D [unit=WORD]
+
+Makes the file of a study's budget, or opens it if it has these terms, and prints what has been spent. A run draws on
+it with privacy.budget=PATH privacy.share=S."""
 _REQUIRED = ("dataset_size", "expected_batch_size", "delta")
 _OPTIONAL = ("epochs", "steps", "target_epsilon", "noise_multiplier", "bands")
 _BATCH_FACTORS = (0.25, 0.5, 1, 2, 4)
@@ -94,8 +102,16 @@ def _row(batch: float, plan: PrivacyPlan) -> str:
 
 def _report(arguments: Sequence[str]) -> None:
     if not arguments:
-        raise ValueError("report needs the path of a checkpoint or a run folder.")
-    print(PrivacyReport.load(arguments[0], **_numbers(arguments[1:], ("delta",))).markdown(), end="")
+        raise ValueError("report needs the path of a checkpoint, a run's or a sweep's folder, or a budget.")
+    print(page_of(Path(arguments[0]), **_numbers(arguments[1:], ("delta",))), end="")
+
+
+def _budget(arguments: Sequence[str]) -> None:
+    units = [argument for argument in arguments[1:] if argument.startswith("unit=")]
+    terms = _numbers([argument for argument in arguments[1:] if argument not in units], ("epsilon", "delta"))
+    if len(terms) < 2 or len(units) > 1:
+        raise ValueError("budget needs a path, epsilon and delta, and at most one unit.")
+    print(PrivacyBudget(arguments[0], **terms, unit=units[0].removeprefix("unit=") if units else "item").report())
 
 
 def _numbers(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
@@ -115,5 +131,6 @@ def _numbers(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
 
 COMMANDS: dict[str, tuple[Callable[[Sequence[str]], None], str]] = {
     "plan": (_plan, _PLAN_USAGE),
+    "budget": (_budget, _BUDGET_USAGE),
     "report": (_report, _REPORT_USAGE),
 }

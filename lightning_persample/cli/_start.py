@@ -13,7 +13,8 @@ from omegaconf import DictConfig
 
 from ._errors import blaming, exiting_on_mistakes
 from ._folder import check_run_folder, check_sweep_folder, locked
-from ._sweep import report_sweep
+from ._pages import write_pages
+from ._sweep import FILE_NAME, report_sweep
 
 # Hydra builds the callback, so this is how the command reaches it.
 _at_the_end = ExitStack()
@@ -47,5 +48,8 @@ class ClaimFolder(Callback):
         @_at_the_end.push
         def report(stop: type[BaseException] | None, *_: Any) -> None:
             with exiting_on_mistakes():
-                if not report_sweep(folder) and stop is None:
+                finished = report_sweep(folder)
+                if (folder / FILE_NAME).exists():
+                    write_pages(folder)
+                if not finished and stop is None:
                     sys.exit(1)

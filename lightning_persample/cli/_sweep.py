@@ -22,15 +22,64 @@ SET_EPSILON = {"privacy.target_epsilon", "privacy.noise_multiplier"}
 Job = dict[str, Any]
 
 
-def reported_jobs(folder: Path) -> dict[str, Job]:
-    """The jobs in the sweep's own file, by the name of their folder."""
+def _read(folder: Path) -> dict[str, Any]:
     if not (path := folder / FILE_NAME).exists():
-        return {}
+        return {"jobs": {}}
     with blaming(f"{path} cannot be read"):
         sweep = json.loads(path.read_text(encoding="utf-8"))
         if sweep["version"] != VERSION:
             raise ValueError(f"it has format version {sweep['version']}; this release reads version {VERSION}.")
-        return {job["folder"]: job for job in sweep["jobs"]}
+        return sweep | {"jobs": {job["folder"]: job for job in sweep["jobs"]}}
+
+
+def reported_jobs(folder: Path) -> dict[str, Job]:
+    """The jobs in the sweep's own file, by the name of their folder."""
+    return _read(folder)["jobs"]
+
+
+def read_selection(folder: Path) -> dict[str, Any] | None:
+    """For a private search, its `mean_trials`, and its cost as `epsilon` and `delta`, and as a budget's `share`."""
+    return _read(folder).get("selection")
+
+
+def begin_selection(folder: Path, selection: dict[str, Any]) -> None:
+    _write(folder, selection["epsilon"], selection["delta"], [], selection)
+
+
+def _write(folder: Path, epsilon: float, delta: float | None, jobs: list[Job], selection: Any) -> None:
+    content = {"version": VERSION, "composed_epsilon": epsilon, "delta": delta, "jobs": jobs}
+    write_json(folder / FILE_NAME, content | ({} if selection is None else {"selection": selection}))
+
+
+def is_sweep(folder: Path) -> bool:
+    """One that was killed has only Hydra's own file."""
+    return any((folder / name).is_file() for name in (FILE_NAME, "multirun.yaml"))
+
+
+def sweep_around(path: Path) -> Path | None:
+    """The sweep that has a job in or around `path`."""
+    for sweep in filter(is_sweep, path.parents):
+        if any(path.is_relative_to(sweep / job["folder"]) for job in recorded_jobs(sweep)):
+            return sweep
+    return None
+
+
+def unit_of(job: Job) -> tuple[str, str]:
+    """What a private job protects: the unit's name, and how rows were grouped."""
+    history = (job.get("privacy_state") or {}).get("history", {})
+    return history.get("unit", "item"), repr(history.get("grouping"))
+
+
+def has_budget(job: Job) -> bool:
+    return (job.get("privacy_state") or {}).get("study") is not None
+
+
+def cost_of_selection(selection: dict[str, Any]) -> str:
+    share = "" if selection["share"] is None else f", or a share of {selection['share']:.3g} of the budget"
+    return (
+        f"With {selection['mean_trials']:g} trials on average, releasing the winner costs epsilon "
+        f"{_summary.rounded_up(selection['epsilon']):g} at delta {selection['delta']:g}{share}."
+    )
 
 
 def recorded_jobs(folder: Path) -> list[Job]:
@@ -52,17 +101,19 @@ def report_sweep(folder: Path) -> bool:
     jobs = recorded_jobs(folder)
     if not jobs:
         return True
-    epsilon, delta = _composed(jobs)
+    (epsilon, delta), selection = cost(folder, jobs), read_selection(folder)
     metric, varied = next((job["metric"] for job in jobs if job["metric"]), None), _varied(jobs)
+    if selection is not None:
+        varied = [job["overrides"] for job in jobs]
     columns = ["status", "epsilon", "noise_multiplier", "steps", *([metric] if metric else [])]
     table = [["job", "overrides", *columns]]
     table += [[job["job"], " ".join(own), *map(job.get, columns)] for job, own in zip(jobs, varied, strict=True)]
-    write_json(folder / FILE_NAME, {"version": VERSION, "composed_epsilon": epsilon, "delta": delta, "jobs": jobs})
+    _write(folder, epsilon, delta, jobs, selection)
     sheet = io.StringIO()
     csv.writer(sheet).writerows(map(_spreadsheet_cell, row) for row in table)
     write_text(folder / "sweep.csv", sheet.getvalue())
     shown = _summary.rounded_up(epsilon)
-    if metric:
+    if metric and selection is None:
         _plot(jobs, varied, folder / "sweep.png", metric, shown)
 
     failed = [job for job in jobs if job["status"] != "finished"]
@@ -70,21 +121,25 @@ def report_sweep(folder: Path) -> bool:
     lines += [
         f"Job {job['job']} failed: {(job['error'] or 'it was stopped').strip().splitlines()[-1]}" for job in failed
     ]
-    if not math.isfinite(epsilon):
+    if selection is not None:
+        lines.append(cost_of_selection(selection))
+    elif not math.isfinite(epsilon):
         lines.append("Together the jobs have no privacy guarantee, as at least one trained without noise.")
     elif delta is not None:
         lines.append(
             f"Composed over all {len(jobs)} jobs, epsilon is {shown:g} at delta {delta:g}. "
             "That is the cost of releasing all of them, if they share their training data."
         )
-    files = sorted(path.name for path in folder.glob("sweep.*"))
+    files = [_summary.PAGE_FILE_NAME, *sorted(path.name for path in folder.glob("sweep.*"))]
     print("\n".join([*lines, f"Files in {_summary.shown(folder)}: {', '.join(files)}", *_summary.how_to_sync(folder)]))
     return not failed
 
 
-def _composed(jobs: list[Job]) -> tuple[float, float | None]:
-    """Epsilon at the smallest of the jobs' deltas. A job that failed counts with the steps that it took."""
-    delta = min((job["delta"] for job in jobs if job["private"]), default=None)
+def cost(folder: Path, jobs: list[Job], delta: float | None = None) -> tuple[float, float | None]:
+    """Epsilon, by default at the smallest of the jobs' deltas. A job that failed counts with the steps that it took."""
+    if (selection := read_selection(folder)) is not None:
+        return selection["epsilon"], selection["delta"]
+    delta = delta or min((job["delta"] for job in jobs if job["private"]), default=None)
     ledger = Ledger.composed(map(_summary.all_steps, jobs))
     if delta is None:
         return (math.inf if ledger.steps else 0.0), None

@@ -33,6 +33,11 @@ class Regression(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=self.lr)
 
 
+class MeansOnly(Regression):
+    def validation_step(self, batch):
+        self.log("val/error", self.training_step(batch))
+
+
 class Witnessed(Regression):
     """Adds a byte to the file `released` for each gradient that it gets, and spends much of its time saving."""
 
