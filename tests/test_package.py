@@ -24,6 +24,7 @@ PUBLIC = {
     ".cli": "main",
     ".fmodule": "FModule average cos_sim dot element_wise_func exp from_vector get_module_from_model log normalize "
     "to_vector with_multi_gpus",
+    ".huggingface": "TrainerPrivacy make_private",
     ".recipes": "BagAttention DigitBags Digits DigitsCNN",
     ".tensor_utils": "calc_sample_norms calc_sample_norms_one_layer filter_dilated_rows "
     "sum_over_all_but_batch_and_last_n unfold2d unfold3d",
@@ -57,6 +58,7 @@ OUR_PARTS_BELOW = {
     "plugin": {"model", "data", "gradients", "distributed", "privacy", "tracking"},
     "recipes": {"privacy"},
     "fmodule": set(),
+    "huggingface": {"data", "gradients", "distributed", "privacy"},
     "cli": {"gradients", "privacy", "tracking", "plugin"},
 }
 
@@ -112,7 +114,7 @@ def test_lightning_is_patched_in_one_file():
 
 
 @pytest.mark.slow
-def test_private_names_of_other_packages_live_in_two_files():
+def test_private_names_of_other_packages_live_in_one_file_for_each():
     nodes = [(path, node) for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
     ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)} | {"_replace", "_make", "_getframe"}
     ours |= {node.id for _, node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
@@ -125,7 +127,7 @@ def test_private_names_of_other_packages_live_in_two_files():
         and node.attr not in ours
         and ast.unparse(node.value) not in ("torch.ops.aten", "aten")
     }
-    assert {name for name, _ in foreign} == {"_torch.py", "_lightning.py"}, foreign
+    assert {name for name, _ in foreign} == {"_torch.py", "_lightning.py", "_loss.py"}, foreign
 
 
 @pytest.mark.slow

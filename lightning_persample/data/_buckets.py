@@ -103,6 +103,10 @@ def _first_row(one: Tensor, two: Tensor) -> Tensor | None:
     if one.ndim != two.ndim or one.dtype != two.dtype:
         return None
     axis = next((axis for axis in range(one.ndim) if (one.shape[axis], two.shape[axis]) == (1, 2)), None)
+    if axis is None and one.ndim > 1 and len(two) == 2 * len(one):
+        # A sample has several rows, such as a chosen and a rejected text. They come kind by kind, or sample by sample.
+        rows = [row for row in (two[::2], two[: len(one)]) if all(map(int.__le__, one.shape, row.shape))]
+        return next((row for row in rows if row.numel() and _side_and_value(one, row)), None)
     row = two if axis is None else two.narrow(axis, 0, 1)
     fits = row.shape == one.shape or (axis is not None and all(map(int.__le__, one.shape, row.shape)))
     return row if fits else None

@@ -182,6 +182,15 @@ class DifferentialPrivacy(Accounted, Returning):
         # A key made from the class or its arguments would lose the ledger whenever one of them changed.
         return STATE_KEY
 
+    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
+        """A hook of ``transformers.Trainer``, which Lightning never calls."""
+        raise PrivacyError(
+            "DifferentialPrivacy is a callback for Lightning's Trainer. For a Trainer of transformers or TRL, leave it "
+            "out, and call lightning_persample.huggingface.make_private(trainer, ...) with the same arguments."
+        )
+
+    on_train_begin = on_init_end
+
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         _lightning.drop_loader_states(checkpoint)
 

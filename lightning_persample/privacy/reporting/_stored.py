@@ -1,4 +1,4 @@
-"""Making the report from what a run has stored: a checkpoint, or a run folder of the command."""
+"""Making the report from what a run has stored: a checkpoint, a Hugging Face folder, or a run folder of the command."""
 
 import errno
 import json
@@ -19,7 +19,7 @@ from lightning_persample.privacy.accounting._ledger import (
     read_entry,
     reading_ledger,
 )
-from lightning_persample.privacy.reporting import _journal
+from lightning_persample.privacy.reporting import _journal, _model_folder
 from lightning_persample.privacy.reporting._checkpoint_file import SHARDED_METADATA, read_checkpoint
 from lightning_persample.privacy.reporting._history import History
 from lightning_persample.privacy.reporting._report import PrivacyReport
@@ -37,6 +37,9 @@ def load_report(path: str | os.PathLike[str], delta: float | None) -> PrivacyRep
         raise FileNotFoundError(errno.ENOENT, "No such checkpoint or run folder", str(path))
     if (path / SHARDED_METADATA).exists():
         return _of_checkpoint(path / SHARDED_METADATA, path.parent, delta)
+    folder = path if path.is_dir() else path.parent
+    if path.name == _model_folder.RECORD or path.suffix == ".safetensors" or _is_model_folder(path):
+        return _of_contents(folder, _model_folder.read_record(folder), folder.absolute().parent, delta)
     return _of_folder(path, delta) if path.is_dir() else _of_checkpoint(path, path.parent, delta)
 
 
@@ -54,7 +57,15 @@ def is_from_opacus(state: Any) -> bool:
 
 
 def _of_checkpoint(path: Path, folder: Path, delta: float | None) -> PrivacyReport:
-    checkpoint = read_checkpoint(path)
+    return _of_contents(path, read_checkpoint(path), folder, delta)
+
+
+def _is_model_folder(path: Path) -> bool:
+    is_a_run = any((path / name).exists() for name in _RECORDS)
+    return (path / _model_folder.RECORD).exists() or (not is_a_run and bool(_model_folder.weight_files(path)))
+
+
+def _of_contents(path: Path, checkpoint: Any, folder: Path, delta: float | None) -> PrivacyReport:
     state, weights = _state_in(path, checkpoint), checkpoint.get("state_dict")
     if is_from_opacus(state):
         return report_of_opacus(state, delta)
