@@ -39,14 +39,6 @@ def running_hook(module: LightningModule) -> str | None:
     return module._current_fx_name
 
 
-def metric_tables(trainer: Trainer) -> tuple[object, dict[str, dict[str, Any]]]:
-    """The object that holds the latest logged values, and its tables of them by their attributes' names."""
-    owner = trainer._logger_connector
-    return owner, {
-        name: vars(owner)[name] for name in ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
-    }
-
-
 def _loop(trainer: Trainer, stage: str) -> Any:
     return {
         "train": trainer.fit_loop,

@@ -132,14 +132,9 @@ def with_sanity_check(trainer: Trainer) -> Patch:
     return patch_attributes(trainer, num_sanity_val_steps=1)
 
 
-def watch_training_logs(trainer: Trainer, seen: Callable[[str, str], None]) -> Patch:
-    """Call ``seen(hook, name)`` before each value that a training hook logs is stored."""
-
-    def log(store: Callable[..., None], hook: str, name: str, *args: Any, **kwargs: Any) -> None:
-        seen(hook, name)
-        store(hook, name, *args, **kwargs)
-
-    return _wrap(_lightning.training_results(trainer), "log", log)
+def take_over_training_logs(trainer: Trainer, store: Callable[..., None]) -> Patch:
+    """Run ``store(original, hook, name, value, ...)`` for each value that a training hook logs."""
+    return _wrap(_lightning.training_results(trainer), "log", store)
 
 
 def with_logged_hyperparameters(owner: object, hyperparameters: Any) -> Patch:
@@ -173,26 +168,6 @@ def without_collectives(trainer: Trainer, error: type[Exception]) -> Patch:
         )
 
     return _alone(trainer, {name: partial(refuse, name) for name in _COLLECTIVES})
-
-
-class _WatchedMetrics(dict[str, Any]):
-    def __init__(self, metrics: dict[str, Any], see: Callable[[str], None]) -> None:
-        super().__init__(metrics)
-        self._see = see
-
-    def __getitem__(self, key: str) -> Any:
-        self._see(key)
-        return super().__getitem__(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        self._see(key)
-        return super().get(key, default)
-
-
-def watch_reads_of_logs(trainer: Trainer, see: Callable[[str], None]) -> Patch:
-    """Call ``see(key)`` when a value is read from ``trainer.callback_metrics`` or its like."""
-    owner, tables = _lightning.metric_tables(trainer)
-    return patch_attributes(owner, **{name: _WatchedMetrics(table, see) for name, table in tables.items()})
 
 
 def as_one_rank(trainer: Trainer) -> Patch:

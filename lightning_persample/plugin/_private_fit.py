@@ -114,7 +114,7 @@ class PrivateFit:
             self.step.settle()
             self._ranks.start_equal(self._module)
         self._generators.put_aside()
-        self._patches.enter_context(self._logs.unsummed_metrics_as_nan())
+        self._patches.enter_context(self._logs.attached())
         randomness = Randomness(self._state.settings.seed, self._ranks.rank)
         randomness.reseed_secretly("fit", self.step.steps, self._ranks.device)
         if self._state.budget.noise_multiplier is None and not self.trainer.global_step:

@@ -26,7 +26,8 @@ from lightning_persample.privacy._step import Step
 from lightning_persample.tracking._keys import NOT_PRIVATE
 
 _LOGGED, _RETURNED = "logged", LOSS[0]
-_REFRESH_EVERY = 4  # Reading the means waits for the device, so between the loggers' rows it is done this seldom.
+_REFRESH_EVERY = 4  # Reading the means waits for the device, so between the loggers' rows it is done this seldom,
+_EARLY_STEPS = 12  # except in the first steps, while a mean is still missing.
 
 
 class Logged:
@@ -43,6 +44,8 @@ class PrivateLogs:
         self._trainer, self._module, self._calls, self._step = trainer, trainer.lightning_module, calls, step
         self._means: dict[Hashable, Tensor] = {}
         self._exact: dict[Hashable, Tensor] = {}
+        self._complete = False  # whether each key has a mean
+        self._flushes = 0
 
     def loss(self, batch: Any, step: Callable[[Any], Any] | None = None) -> Tensor | None:
         """``training_step``, or ``step(batch)`` in its place, with what it logs and returns reported to the engine."""
@@ -83,10 +86,12 @@ class PrivateLogs:
         """Log each name once."""
         step, trainer = self._step, self._trainer
         effects, every = step.source.effects, vars(trainer)["log_every_n_steps"]
-        written = every and (_lightning.logging_step(trainer) + 1) % every == 0
-        due = written or trainer.is_last_batch or step.is_noiseless or not step.steps % _REFRESH_EVERY
-        if due or not self._means.keys() >= effects.layout.keys():
+        written = trainer.loggers and every and (_lightning.logging_step(trainer) + 1) % every == 0
+        self._flushes += 1
+        early = not self._complete and self._flushes <= _EARLY_STEPS
+        if written or early or step.is_noiseless or not self._flushes % _REFRESH_EVERY:
             self._means, self._exact = step.means(), step.means(exact=True) if step.curves.exact else {}
+        self._complete = self._means.keys() >= effects.layout.keys()
         withheld: list[str] = []
         for key, call in effects.notes.items():
             if key[0] == SENT:
@@ -152,16 +157,23 @@ class PrivateLogs:
         return extras.pop("loss"), extras
 
     @contextmanager
-    def unsummed_metrics_as_nan(self) -> Iterator[None]:
-        """A metric that keeps lists, such as AUROC, gets nothing from the step, and would fail at the epoch's end."""
+    def attached(self) -> Iterator[None]:
+        """For the rest of the fit, once the model is whole."""
         with ExitStack() as stack:
+            stack.enter_context(_patches.take_over_training_logs(self._trainer, self._store_unless_unknown))
             for metric in self._module.modules():
                 if isinstance(metric, Metric) and metric.metric_state and _torch.summed_states(metric) is None:
                     compute = partial(self._compute_unless_empty, metric, metric.compute)
                     stack.enter_context(patch_attributes(metric, compute=compute))
             yield
 
+    def _store_unless_unknown(self, store: Any, hook: str, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        """A hook that logs the NaN which stands for a mean not known yet would spoil the whole epoch's mean."""
+        if self._complete or not isinstance(value, Tensor) or not value.isnan():
+            store(hook, name, value, *args, **kwargs)
+
     def _compute_unless_empty(self, metric: Metric, compute: Callable[[], Any]) -> Any:
+        """A metric that keeps lists, such as AUROC, gets nothing from the step, and would fail at the epoch's end."""
         if not (self._trainer.training and self._step.checked and is_empty(metric)):
             return compute()
         name = type(metric).__name__

@@ -1,5 +1,6 @@
 """What can go wrong only on a device."""
 
+import copy
 import random
 
 import pytest
@@ -41,11 +42,13 @@ def half_only(x: torch.Tensor) -> torch.Tensor:
 half_only.register_autograd(lambda ctx, grad: 2 * grad)
 
 
-def test_a_kernel_that_takes_only_half_precision_goes_to_the_loop():
+def test_a_kernel_that_takes_only_half_precision_is_replayed():
     task = Task(nn.Linear(5, 3), lambda net, batch: F.cross_entropy(half_only(net(batch[0])), batch[1]))
-    with pytest.warns(UserWarning, match="slower loop"):
-        fit(task, table(5, count=4), dp := private(), precision="bf16-mixed", max_steps=1)
-    assert dp.report().method == "loop"
+    loader, tasks = table(5, count=4), {method: copy.deepcopy(task) for method in ("graph", "loop")}
+    for method, each in tasks.items():
+        fit(each, loader, private(method=method, noise_multiplier=0.0), precision="bf16-mixed", max_steps=1)
+    steps = [each.net.weight - task.net.weight for each in tasks.values()]
+    assert (steps[0] - steps[1]).norm() < 0.02 * steps[1].norm()
 
 
 def test_a_sum_whose_order_varies_is_not_taken_for_kept_state():

@@ -10,7 +10,6 @@ import random
 import signal
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -353,11 +352,7 @@ def augmented_files():
     for generator, listed in (random, False), (random.Random(), True):
         with pytest.raises(PrivacyError, match="differ in their data"):
             trainer(private()).fit(Net(), loader(Files(generator, True, listed)))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*cannot be compared")
-            trainer(private()).fit(Net(), loader(Files(generator, False, listed)))
-    with pytest.warns(UserWarning, match="Files cannot be compared"):
-        trainer(private()).fit(Net(), loader(Files(random.Random(), True, listed=False)))
+        trainer(private()).fit(Net(), loader(Files(generator, False, listed)))
 
 
 def steady_steps_send_no_objects():

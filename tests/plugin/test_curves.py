@@ -207,6 +207,13 @@ def test_calls_straight_to_a_logger_are_made_once_a_step_with_means(method):
     assert not board.Tags()["histograms"]
 
 
+def test_a_hook_can_log_the_returned_loss_from_the_first_step_on():
+    model, data = Still(), rows(400)
+    model.on_train_batch_end = lambda outputs, *_: model.log("loss", outputs["loss"], on_step=False, on_epoch=True)
+    (fit := trainer(private(noise_multiplier=0.3, seed=0), max_epochs=1)).fit(model, loader(data, batch_size=50))
+    assert logged(fit) == pytest.approx({"loss": truth(model, data)[3]}, rel=0.2)
+
+
 def test_monitors_and_schedulers_follow_the_noisy_means():
     class Plateau(Still):
         def configure_optimizers(self):

@@ -112,12 +112,13 @@ class Logging(Net):
         return self.loss(batch)
 
 
-def test_watch_training_logs():
-    seen = []
-    during = During(context=lambda trainer: _patches.watch_training_logs(trainer, lambda *call: seen.append(call)))
-    run = trainer(during)
+def test_take_over_training_logs():
+    def store(original, hook, name, value, **options):
+        original(hook, f"{hook}/{name}", 2 * value, **options)
+
+    run = trainer(During(context=lambda trainer: _patches.take_over_training_logs(trainer, store)))
     run.fit(Logging(), loader())
-    assert seen == [("training_step", "value")] and run.callback_metrics["value"] == 1
+    assert run.callback_metrics == {"training_step/value": 2}
 
 
 def test_forget_step_logs():
