@@ -1,6 +1,6 @@
 """Opening a user's DataLoader: the same dataset, workers and collate, yielding logical batches."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -17,6 +17,8 @@ Split = Callable[..., list[list[int]]]
 """From samples, and from their request's ``sizes`` if it has any, to the positions of each micro-batch."""
 CollateUnits = Callable[[list[Any], list[int] | None], tuple[list[list[int]], list[Any]]]
 """From samples, and their request's ``sizes``, to the positions of each unit and its collated batch."""
+Guard = Callable[[Callable[[], Any], list[Any], Callable[[str], None]], Any]
+"""Is given a function that fetches a request's samples, their indices and the request's ``prepare``, and runs both."""
 
 _OPTIONS = (
     *("num_workers", "persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout", "in_order"),
@@ -66,13 +68,14 @@ class OpenLoader:
         *,
         keep_samples: bool = True,
         collate_units: CollateUnits | None = None,
+        guard: Guard | None = None,
         **overrides: Any,
     ) -> None:
         self.loader = loader
         self.collate_fn: Callable[[list[Any]], Any] = loader.collate_fn
         self._assemble = _Assemble(self.collate_fn, split, loader.pin_memory, keep_samples, collate_units)
         self._requests = SampledRequests(loader) if requests is None else requests
-        self._overrides = overrides
+        self._guard, self._overrides = guard or _unguarded, overrides
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -90,14 +93,18 @@ class OpenLoader:
         """Some uncollated items, from a worker if the dataset is used to one."""
         return self.fetch_each([Request(indices)])[0]
 
-    def fetch_each(self, requests: list[Request]) -> list[list[Any]]:
-        read = _Reader(self.loader.dataset, _Assemble(self.collate_fn, _no_groups, False, True))
+    def fetch_each(self, requests: Sequence[Request | Callable[[Any], Any]]) -> list[Any]:
+        """The items of each request. A function in its place is called on the guard, in the process that fetches."""
+        read = _Reader(self.loader.dataset, _Assemble(self.collate_fn, _no_groups, False, True), self._guard)
         options = self._options()
-        options.update(num_workers=min(1, self.loader.num_workers), persistent_workers=False)
-        batches = list(map(_received, DataLoader(read, batch_size=None, sampler=requests, collate_fn=_same, **options)))
-        if not all(isinstance(batch, LogicalBatch) for batch in batches):
-            raise TypeError(f"Cannot fetch samples: {self.why_stacked}. Return a list, and stack it in collate_fn.")
-        return [batch.samples for batch in batches]
+        options.update(num_workers=min(1, self.loader.num_workers), persistent_workers=False, pin_memory=False)
+        answers = map(_received, DataLoader(read, batch_size=None, sampler=requests, collate_fn=_same, **options))
+        found = []
+        for request, answer in zip(requests, list(answers), strict=True):
+            if isinstance(request, Request) and not isinstance(answer, LogicalBatch):
+                raise TypeError(f"Cannot fetch samples: {self.why_stacked}. Return a list, and stack it in collate_fn.")
+            found.append(answer.samples if isinstance(request, Request) else answer)
+        return found
 
     @property
     def why_stacked(self) -> str:
@@ -115,7 +122,7 @@ class OpenLoader:
         if isinstance(loader.dataset, IterableDataset):
             batching: dict[str, Any] = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
             return DataLoader(loader.dataset, collate_fn=self._assemble, **batching, **self._options())
-        read = _Reader(loader.dataset, self._assemble)
+        read = _Reader(loader.dataset, self._assemble, self._guard)
         return DataLoader(read, batch_size=None, sampler=self._requests, collate_fn=_same, **self._options())
 
     def _options(self) -> dict[str, Any]:
@@ -202,23 +209,20 @@ class _PackedBatch:
 class _Reader(Dataset):
     dataset: Any
     assemble: _Assemble
+    guard: Guard
 
-    def __getitem__(self, request: Request) -> Any:
-        if request.prepare is not None:
-            request.prepare("fetch")
-        if request.indices and getattr(self.dataset, "__getitems__", None):
-            samples = self._many(request)
-        else:
-            samples = [self.dataset[index] for index in request.indices]
-        if request.prepare is not None:
-            # The dataset may have seeded the generators.
-            request.prepare("collate")
+    def __getitem__(self, request: Request | Callable[[Any], Any]) -> Any:
+        if not isinstance(request, Request):
+            return request(self.guard)
+        samples = self.guard(partial(self._samples, request), request.indices, request.prepare or _same)
         if not isinstance(samples, list) or len(samples) != len(request.indices):
             # The dataset stacks its own batches, so there are no samples to keep.
             return self.assemble.collate_fn(samples)
         return self.assemble(samples, request)
 
-    def _many(self, request: Request) -> Any:
+    def _samples(self, request: Request) -> Any:
+        if not (request.indices and getattr(self.dataset, "__getitems__", None)):
+            return [self.dataset[index] for index in request.indices]
         if not request.apart:
             return self.dataset.__getitems__(request.indices)
         samples: list[Any] = []
@@ -228,6 +232,13 @@ class _Reader(Dataset):
                 return rows
             samples += rows
         return samples
+
+
+def _unguarded(read: Callable[[], Any], indices: list[Any], prepare: Callable[[str], None]) -> Any:
+    prepare("fetch")
+    samples = read()
+    prepare("collate")  # The dataset may have seeded the generators.
+    return samples
 
 
 def _start_worker(user_init: Callable[[int], None] | None, worker_id: int) -> None:

@@ -29,6 +29,8 @@ class LogicalBatch:
     """If the samples are rows that come group after group, the number in each group."""
     rest: Iterator["LogicalBatch"] = field(default_factory=lambda: iter(()))
     """Further samples of this batch, which arrive while it is drained."""
+    error: Exception | None = None
+    """Why the samples could not be fetched. `drain` raises it."""
 
     @classmethod
     def of(
@@ -39,6 +41,8 @@ class LogicalBatch:
 
     def drain(self) -> Iterator[MicroBatch]:
         """Hand each micro-batch over, and keep no hold on its collated form."""
+        if self.error is not None:
+            raise self.error
         yield from self._own() if self.sizes is None else by_group(self._own(), self.sizes)
         for more in self.rest:
             yield from more.drain()

@@ -32,8 +32,8 @@ class ItemSummary:
 def summarize(dataset: Any, fetches: Sequence[Sequence[Any]]) -> ItemSummary:
     """`fetches` hold the same few items, each time from the same state of the global generators.
 
-    A place that differs between them is augmented from a generator of the dataset's own. It is left out, and the
-    dataset's lists of files are read in its stead.
+    A place that differs between them is augmented from a generator that could not be seeded. It is left out, and
+    the dataset's lists of files are read in its stead.
     """
     first, *others = map(_figures, fetches)
     figures = {place: column for place, column in first.items() if all(o.get(place) == column for o in others)}

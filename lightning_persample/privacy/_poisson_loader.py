@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -22,8 +23,10 @@ from lightning_persample.data._signature import Signature, taken_apart
 from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.gradients.loop._collation import collate_units
 from lightning_persample.model._generators import GeneratorStates
-from lightning_persample.privacy._errors import PrivacyError
+from lightning_persample.privacy._errors import PrivacyError, refuse
+from lightning_persample.privacy._fetching import Fetcher
 from lightning_persample.privacy._random import Randomness
+from lightning_persample.privacy._repeats import Repeat, find_repeats, repeat_problems
 from lightning_persample.privacy._sampling import PoissonSampler, split_draw
 from lightning_persample.privacy.accounting._budget import Budget
 from lightning_persample.privacy.bands._choice import choose_bands
@@ -83,13 +86,15 @@ class PoissonLoader(OpenLoader):
         self.stacks = stacks(loader.collate_fn)
         split = partial(_split, self.max_count, self.singly)
         units = None if self.stacks else partial(collate_units, loader.collate_fn, loader.dataset, self.singly)
-        # The user's generator is seeded in public, and the workers' seeds come from it.
-        super().__init__(loader, split, _Epochs(self._epoch), collate_units=units, generator=None, in_order=True)
         self.items, self.batching, self._budget, self._ranks = items, batching, budget, ranks
+        fetcher = Fetcher(loader.dataset, self._checked_indices())
+        # The user's generator is seeded in public, and the workers' seeds come from it.
+        options: dict[str, Any] = {"generator": None, "in_order": True}
+        super().__init__(loader, split, _Epochs(self._epoch), collate_units=units, guard=fetcher, **options)
         self._randomness, self._noise_bytes = Randomness(budget.settings.seed, ranks.rank), noise_bytes
-        self._iteration = object()
+        self._asked: deque[DrawPosition] = deque()
         group_by, given = budget.settings.group_by, budget.settings.expected_batch_size
-        self.groups = None if group_by is None else _groups(group_by, loader, items)
+        self.groups = None if group_by is None else self._groups(group_by, fetcher)
         self.sampler = self._sampler(given)
         count = self.sampler.dataset_size
         self._length = math.ceil(count / given) * batching.accumulation if given else self._ordinary_length()
@@ -99,19 +104,19 @@ class PoissonLoader(OpenLoader):
 
     def __iter__(self) -> Iterator[LogicalBatch]:
         # A generator, because Lightning calls iter() before it has restored its position.
-        fetches = super().__iter__()
-        iteration = self._iteration = object()
+        asked = self._asked = deque()
+        fetches = _with_failures(super().__iter__(), asked)
         for batch in fetches:
             if not isinstance(batch, LogicalBatch):
                 yield batch
             elif batch.tag.fetch == 0:  # Any other is left over from a batch that failed.
-                batch.rest = self._next_of(fetches, iteration, batch.tag.fetches - 1)
+                batch.rest = self._next_of(fetches, asked, batch.tag.fetches - 1)
                 yield batch
                 batch.rest = iter(list(batch.rest))  # The batch may yet be used.
 
-    def _next_of(self, fetches: Iterator[LogicalBatch], iteration: object, count: int) -> Iterator[LogicalBatch]:
+    def _next_of(self, fetches: Iterator[LogicalBatch], asked: object, count: int) -> Iterator[LogicalBatch]:
         for _ in range(count):
-            if iteration is not self._iteration:  # Persistent workers have gone on to another draw.
+            if asked is not self._asked:  # Persistent workers have gone on to another draw.
                 raise PrivacyError(_ABANDONED)
             yield next(fetches)
 
@@ -135,7 +140,11 @@ class PoissonLoader(OpenLoader):
     def check_samples(self) -> list[Any]:
         """The items for checks: spread over the dataset, and at the same indices on all ranks."""
         self._randomness.reseed_secretly("check", self._budget.steps, self._ranks.device)
-        return self.fetch_each([Request(self._checked_indices(), apart=True)])[0]
+        secret = self._secret("check")
+        request = Request(self._checked_indices(), secret, apart=True)
+        repeats, samples = self.fetch_each([partial(_search, secret), request])
+        refuse(repeat_problems(self.loader.dataset, repeats, self._population(), self.groups))
+        return samples
 
     def comparable_samples(self, times: int) -> list[list[Any]]:
         """Those items, fetched several times under a public seed, so that every rank augments them alike."""
@@ -145,7 +154,8 @@ class PoissonLoader(OpenLoader):
 
     @cached_property
     def example(self) -> Any:
-        return self.fetch(self._checked_indices()[:1])[0]
+        with GeneratorStates().put_back():
+            return self.fetch_each([Request(self._checked_indices()[:1], self._secret("example"))])[0][0]
 
     def placeholder(self) -> Any:
         """A made-up batch of one, with the containers and shapes of the first item."""
@@ -158,8 +168,22 @@ class PoissonLoader(OpenLoader):
                 collate_units(self.collate_fn, self.loader.dataset, True, [self.example], None)[1][0], 1
             )[0]
 
+    def _secret(self, purpose: str) -> Callable[[str], None]:
+        return partial(_reseed_for, self._randomness, purpose, self._budget.steps, None)
+
+    def _groups(self, group_by: GroupBy, fetcher: Fetcher) -> Groups:
+        read = partial(group_by.groups, self.loader, self.items.indices)
+        try:
+            with GeneratorStates().put_back():  # Reading the items may augment them.
+                return read() if self.loader.num_workers else fetcher(read, None, self._secret("groups"))
+        except ValueError as error:
+            raise PrivacyError(str(error)) from error
+
+    def _population(self) -> Any:
+        return self.items.indices if self.items.weights is None else np.flatnonzero(self.items.weights)
+
     def _checked_indices(self) -> list[int]:
-        indices: Any = self.items.indices if self.items.weights is None else np.flatnonzero(self.items.weights)
+        indices = self._population()
         count = min(_CHECKED_ITEMS, len(indices))
         return [int(indices[k * (len(indices) - 1) // max(count - 1, 1)]) for k in range(count)]
 
@@ -185,7 +209,7 @@ class PoissonLoader(OpenLoader):
     def _epoch(self) -> Iterator[Request]:
         positions, accumulation, step = self.batching.positions(), self.batching.accumulation, self._budget.steps
         device = None if self.loader.num_workers else self._ranks.device
-        position = positions.start
+        position, asked = positions.start, self._asked
         while position < positions.stop:
             parts = min(accumulation - position % accumulation, positions.stop - position)
             drawn = self.rotation.draw(self.sampler, step, self._ranks.world_size)
@@ -196,6 +220,7 @@ class PoissonLoader(OpenLoader):
                     reseed = partial(
                         _reseed_for, self._randomness, f"{batch}/{number}" if number else batch, step, device
                     )
+                    asked.append(at)
                     yield Request(indices, reseed, at, sizes, apart=True)
             position, step = position + parts, step + 1
 
@@ -214,12 +239,23 @@ class PoissonLoader(OpenLoader):
         return fetches
 
 
-def _groups(group_by: GroupBy, loader: Any, items: DatasetIndices) -> Groups:
-    try:
-        with GeneratorStates().put_back():  # Reading the items may augment them.
-            return group_by.groups(loader, items.indices)
-    except ValueError as error:
-        raise PrivacyError(str(error)) from error
+def _with_failures(fetches: Iterator[Any], asked: deque[DrawPosition]) -> Iterator[Any]:
+    """A fetch that fails becomes a batch that raises when it is used. All ranks then learn of it within the step."""
+    while True:
+        try:
+            batch = next(fetches)
+        except StopIteration:
+            return
+        except Exception as error:
+            if not asked:
+                raise
+            batch = LogicalBatch([], [], [], asked[0], error=error)
+        asked.popleft()
+        yield batch
+
+
+def _search(prepare: Callable[[str], None], fetcher: Fetcher) -> list[Repeat]:
+    return fetcher(partial(find_repeats, fetcher), None, prepare)
 
 
 def _split(max_count: int, singly: bool, samples: list[Any], sizes: list[int] | None = None) -> list[list[int]]:

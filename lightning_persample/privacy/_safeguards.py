@@ -1,6 +1,5 @@
 """What a private step must find out about the model's parameters, and about the data on each rank."""
 
-import warnings
 from dataclasses import dataclass
 
 from torch import nn
@@ -68,10 +67,11 @@ def refuse_unequal_items(loader: PoissonLoader, ranks: Ranks) -> None:
             ]
         )
     if not comparable(summaries):
-        warnings.warn(
-            f"The items of {name} cannot be compared between the ranks, as they differ from one fetch to the next "
-            "under the same seed. If the ranks hold them in different orders, an item can be drawn twice in a step, "
-            "and the guarantee does not hold. Sort any list of files. To have the order checked, augment from the "
-            "global generators of torch, NumPy or random.",
-            stacklevel=2,
+        refuse(
+            [
+                f"The items of {name} cannot be compared between the ranks, as they differ from one fetch to the next "
+                "under the same seed. If the ranks held them in different orders, an item could be drawn twice in a "
+                "step. Augment from the global generators of torch, NumPy or random, or from one that the dataset "
+                "keeps, and not from one that is made anew without a seed."
+            ]
         )

@@ -1,9 +1,12 @@
 """Real processes. They are forked, so a group starts in a fraction of a second."""
 
 import multiprocessing
+import random
+from contextlib import nullcontext
 
 import pytest
 import torch
+from torch.utils.data import Dataset
 
 from lightning_persample import PerSampleStrategy
 from tests.privacy.training import MODES, Idle, Module, fit, flat, mlp, private, regression
@@ -57,3 +60,33 @@ def test_each_rank_adds_its_own_noise_and_all_release_the_same_sum_on_the_grid(s
     # No stretch of one rank's noise comes again in another's.
     overlaps = torch.fft.irfft(torch.fft.rfft(noise).abs().square()) / noise.square().sum()
     assert overlaps[1:].abs().max() < 0.04
+
+
+class Augmented(Dataset):
+    """No part of an item is the same twice, and the second rank may hold two of them the other way round."""
+
+    def __init__(self, generator, swapped):
+        self.items, self.generator, self.swap = regression(12), generator, {3: 7, 7: 3} if swapped else {}
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        item = self.items[self.swap.get(index, index) if torch.distributed.get_rank() else index]
+        return tuple(part + self.generator.random() for part in item)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("generator", "swapped", "refusal"),
+    [
+        (random.Random(), False, None),
+        (random.Random(), True, "differ in their data"),
+        (random.SystemRandom(), False, "cannot be compared between the ranks"),
+    ],
+)
+def test_the_order_of_the_items_is_checked_or_the_fit_is_refused(generator, swapped, refusal):
+    dp = private()
+    with pytest.raises(Exception, match=f"(?s)PrivacyError.*{refusal}") if refusal else nullcontext():
+        fit(Module(mlp()), Augmented(generator, swapped), dp, 1, batch_size=2, **on(2))
+    assert dp.steps == (0 if refusal else 1)
