@@ -23,15 +23,15 @@ def digest(value: Any, depth: int = 0) -> Hashable:
     if isinstance(value, (tuple, list, Mapping)):
         return tuple([digest(each, depth) for each in (value.items() if isinstance(value, Mapping) else value)])
     if callable(value) or isinstance(value, Dataset):
-        return type(value)
+        return type(value).__name__
     if isinstance(value, float) or hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
         array = np.asarray(value)
         return digest(array.tolist(), depth) if array.dtype.hasobject else (array.shape, zlib.crc32(array.tobytes()))
     if hasattr(value, "__dict__"):
-        return digest(vars(value), depth + 1) if depth < _OBJECT_DEPTH else type(value)
+        return digest(vars(value), depth + 1) if depth < _OBJECT_DEPTH else type(value).__name__
     with suppress(TypeError, AttributeError, pickle.PicklingError):
         return zlib.crc32(pickle.dumps(value))
-    return type(value)
+    return type(value).__name__
 
 
 def _of_tensor(tensor: Tensor) -> Hashable:

@@ -44,7 +44,7 @@ class Snapshot:
 
     def __init__(self, state: Reach) -> None:
         holders = [*state.dicts[:_MOST_WATCHED], *state.classes[:_MOST_WATCHED]]
-        tables = [(holder, vars(holder) if isinstance(holder, type) else holder) for holder in holders]
+        tables: list[Any] = [(holder, vars(holder) if isinstance(holder, type) else holder) for holder in holders]
         arrays = [*state.arrays[:_MOST_WATCHED], *map(_as_array, state.tensors[:_MOST_WATCHED])]
         self._tables = [(holder, table, dict(table)) for holder, table in tables if len(table) <= _MOST_ENTRIES]
         self._sequences = [(s, list(s)) for s in state.sequences[:_MOST_WATCHED] if len(s) <= _MOST_ENTRIES]

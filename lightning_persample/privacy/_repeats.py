@@ -80,6 +80,7 @@ def _layers(dataset: Any, locate: Locate = np.asarray) -> Iterator[tuple[Any, Lo
         return
     yield dataset, locate
     if type(dataset) is ConcatDataset and len(dataset.datasets) <= _MOST_PARTS:
+        part: Any
         for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
             yield from _layers(part, partial(in_part, end - len(part), end))
 
