@@ -39,6 +39,14 @@ def _is_data(value: Any, owner: Any) -> bool:
     return len(value) > _MOST_ENTRIES or (hasattr(owner, "__len__") and len(value) == len(owner))
 
 
+def iterators_in(state: Reach) -> list[Change]:
+    """An iterator or an open file moves on with no write that could be seen, so each is given as a possible change."""
+    tables = [table for table in state.dicts if "__builtins__" not in table]
+    places = [(table, *entry) for table in tables for entry in table.items()]
+    places += [(*slot, read_slot(*slot)) for slot in state.slots]
+    return [Change(holder, key, value, value) for holder, key, value in places if isinstance(value, Iterator)]
+
+
 class Snapshot:
     """The small parts of that state at one moment. It puts nothing back, as a dataset may keep open files."""
 

@@ -22,7 +22,7 @@ from lightning_persample.data._digest import digest
 from lightning_persample.gradients.loop._changes import CONTENTS, Change
 from lightning_persample.gradients.loop._reach import MISSING, Reach
 from lightning_persample.model._generators import reseed_generator
-from lightning_persample.privacy._dataset_state import Snapshot, state_of
+from lightning_persample.privacy._dataset_state import Snapshot, iterators_in, state_of
 from lightning_persample.privacy._errors import refuse, some
 
 T = TypeVar("T")
@@ -116,7 +116,9 @@ class Fetcher:
     def _explain(self, index: int, seed: int, after: Hashable, changes: list[Change]) -> None:
         """A fixed item has changed. That is harmless only if nothing was written, and the item is random anyway."""
         writes = [change for change in changes if not _fills_a_cache(change)]
-        self._random = self._random or (not writes and any(self.view(index, seed) != after for _ in range(_TRIES)))
+        if not (writes or self._random):
+            writes = iterators_in(self._state)
+            self._random = not writes and any(self.view(index, seed) != after for _ in range(_TRIES))
         if writes or not self._random:
             self._refuse(writes)
 

@@ -1,6 +1,7 @@
 """What goes in: each item depends on its own record and on secret randomness, and each record is listed once."""
 
 import functools
+import itertools
 import multiprocessing
 import random
 import time
@@ -109,6 +110,7 @@ DEPENDENT = {
     "in a closure": lambda values: Items(in_a_closure(), values),
     "behind a Subset": lambda values: Subset(Items(running_maximum, values, top=1), range(COUNT - 1)),
     "counter": lambda values: Items(counter, values, calls=0),
+    "a stream": lambda values: Items(lambda self, i, x: next(self.rows), values, rows=itertools.cycle(values)),
     "mixup": lambda values: Items(sometimes_mixed_with_the_last, values, last=0),
     "mosaic": lambda values: Items(mixed_with_a_cached_item, values, cache={}),
     "with unseeded noise": lambda values: Items(random_and_running, values, top=1.0),
