@@ -109,8 +109,8 @@ def test_imports_go_one_way(part):
 
 def test_lightning_is_patched_in_one_file():
     patching = {path.name for path in (PACKAGE / "plugin").rglob("*.py") if "patch_attributes" in path.read_text()}
-    # The observer's callback puts `grad_sample` on parameters, which are not Lightning's.
-    assert patching == {"_patches.py", "_callback.py"}
+    # The others patch the user's own objects: parameters with `grad_sample`, loggers, and metrics.
+    assert patching == {"_patches.py", "_callback.py", "_logger_calls.py", "_private_logs.py"}
 
 
 @pytest.mark.slow

@@ -102,6 +102,16 @@ def test_summed_states():
     assert _torch.summed_states(MaxMetric()) is None and _torch.summed_states(CatMetric()) is None
 
 
+def test_the_result_and_the_keywords_of_a_metric():
+    metric = MeanSquaredError()
+    metric.update(**_torch.keywords_for(metric, {"preds": torch.ones(1), "target": torch.zeros(1), "other": 1}))
+    assert metric.compute() == 1
+    metric.total = metric.total * 2
+    assert metric.compute() == 1
+    _torch.forget_result(metric)
+    assert metric.compute() == 0.5
+
+
 def test_lists_of_tensors():
     tensors = [torch.zeros(4), torch.ones(1)]
     _torch.add_each(tensors, [torch.ones(4), torch.full((1,), 2.0)])
