@@ -12,7 +12,7 @@ from lightning_persample.privacy.reporting._paragraph import paragraph
 from lightning_persample.privacy.reporting._phases import Phase
 
 NOT_COVERED = (
-    "values that the training code itself logs or stores",
+    "values that the training code itself prints, logs or stores, other than this library's noisy means",
     "validation and test metrics",
     "timing",
     "errors and warnings",
