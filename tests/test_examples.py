@@ -110,6 +110,14 @@ def test_user_level():
 
 
 @pytest.mark.slow
+def test_study():
+    printed, _ = run("study")
+    assert "one patient" in printed and "a ward with" not in printed and "surgery" in printed
+    assert number("exactly #", printed) > 0.65  # 0.75
+    assert "| test AUROC | Evaluation |" in next(Path().glob("study-*/privacy.md")).read_text()
+
+
+@pytest.mark.slow
 def test_rare_class():
     rows = [line.strip("| ").split(" | ") for line in run("rare_class")[0].splitlines()[2:]]
     recall = {row[0]: float(row[2]) for row in rows}
