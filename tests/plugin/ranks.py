@@ -422,6 +422,31 @@ def plain_refusals():
         next(iter(training(model))).backward(model.loss, parameters=(model.head if rank() else model).parameters())
 
 
+class Flaky(D.Dataset):
+    """Item 1, which is rank 1's, cannot be read while a file says so."""
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        if index == 1 and Path(f"unreadable-{rank()}").exists():
+            raise OSError("the cause")
+        return rows()[index]
+
+
+def plain_fetch_errors():
+    """All ranks raise, and go on with a new iteration. The failed step is spent."""
+    model, flag = built(), Path(f"unreadable-{rank()}")
+    train(ours := exact(model, loader(Flaky())), model, 1)
+    flag.touch()
+    with pytest.raises((OSError, RuntimeError), match="the cause"):
+        next(iter(ours)).backward(model.loss)
+    flag.unlink()
+    train(ours, model, 1)
+    torch.testing.assert_close(weights(model), by_hand(built(), rows(), 0.5, steps=2))
+    assert ours.steps == 3
+
+
 def fabric():
     fabric, net = L.Fabric(strategy="ddp", **PLACE), built()
     fabric.launch()
@@ -553,7 +578,7 @@ SCENARIOS = {
         checkpoint,
     ],
     "updates": [updates, noise, logs],
-    "plain": [plain_loop, plain_noise, plain_refusals, fabric],
+    "plain": [plain_loop, plain_noise, plain_refusals, plain_fetch_errors, fabric],
     "parent": [parent, shared_memory, failed_children],
 }
 

@@ -5,14 +5,16 @@ import math
 from itertools import pairwise
 
 import pytest
+import torch
 import wandb
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.data import DataLoader
 
 from lightning_persample import PerSampleGradients, PerSampleStrategy
 from lightning_persample.tracking._history import HistoryLogger, read_history
 from lightning_persample.tracking._plots import plot_run
-from tests.tracking.fits import fit, private, wandb_logger
+from tests.tracking.fits import Classifier, fit, private, quiet_trainer, wandb_logger
 from tests.tracking.offline import read_run
 
 HISTOGRAM = "grad_norm/histogram"
@@ -70,6 +72,23 @@ def test_each_validation_is_paired_with_the_epsilon_spent_by_then():
 @pytest.mark.parametrize(("statistics", "keys"), [("off", set()), ("exact", {f"not_private/{key}" for key in NORMS})])
 def test_only_noisy_statistics_get_the_plain_keys(statistics, keys):
     assert wandb_run(private(statistics=statistics)).keys - NOT_OURS == PRIVACY | keys
+
+
+@pytest.mark.slow
+def test_calls_straight_to_wandb_send_one_mean_a_step_and_no_samples_value():
+    class Sending(Classifier):
+        def training_step(self, batch, batch_idx):
+            wandb.log({"module": batch[0].mean().item()})
+            self.logger.experiment.log({"run": batch[0].mean(), "rows": batch[0]})
+            return super().training_step(batch, batch_idx)
+
+    items = [(torch.full((4,), float(value)), 0) for value in (1, 2, 6)]
+    trainer = quiet_trainer(private(noise_multiplier=0, method="loop"), logger=wandb_logger())
+    with pytest.warns(UserWarning, match="logs 'rows'"):
+        trainer.fit(Sending(), DataLoader(items, batch_size=3))
+    wandb.finish()
+    run = read_run()
+    assert run.series("module") == run.series("run") == pytest.approx([3, 3]) and "rows" not in run.keys
 
 
 @pytest.mark.slow
