@@ -70,7 +70,7 @@ class LoggerCalls:
         before, after = args[:place], args[place + 1 :]
         values = args[place] if place < len(args) else kwargs.pop(keyword, None)
         topic = SENT, number, method, *(each for each in (*before, kwargs.get("tag")) if type(each) is str)
-        label = " ".join(topic[2:])
+        label = " ".join(map(str, topic[2:]))
         if values is None or any(type(each) not in _PLAIN for each in (*before, *after, *kwargs.values())):
             report(topic, HeldCall(label, None, {}))
             return

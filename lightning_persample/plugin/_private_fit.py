@@ -83,7 +83,7 @@ class PrivateFit:
         self._taken: DrawPosition | None = None
         self._last_step: int | None = None
         self._pace: Pace | None = None
-        self._patches = ExitStack()
+        self._once_whole = ExitStack()  # patches that wait until the model is built
         self._epoch = -1
 
     @contextmanager
@@ -95,7 +95,7 @@ class PrivateFit:
             refuse(problems + _refusals.loop_problems(trainer) + _refusals.all_set_up_problems(trainer))
         with ExitStack() as stack:
             stack.callback(self._end)
-            stack.enter_context(self._patches)
+            stack.enter_context(self._once_whole)
             stack.enter_context(_patches.intercept_loaders(trainer, "train", self._load))
             stack.enter_context(_patches.intercept_loaders(trainer, "fit", self._generators.call))
             stack.enter_context(self._calls.watching_arrivals(self._state_held))
@@ -114,7 +114,7 @@ class PrivateFit:
             self.step.settle()
             self._ranks.start_equal(self._module)
         self._generators.put_aside()
-        self._patches.enter_context(self._logs.attached())
+        self._once_whole.enter_context(self._logs.attached())
         randomness = Randomness(self._state.settings.seed, self._ranks.rank)
         randomness.reseed_secretly("fit", self.step.steps, self._ranks.device)
         if self._state.budget.noise_multiplier is None and not self.trainer.global_step:

@@ -115,8 +115,9 @@ class PrivateLogs:
     def _log_means(self, name: str, call: Logged) -> bool:
         """Returns False if this name can have no value."""
         source, size, key = self._step.source, self._step.loader.sampler.expected_size, (_LOGGED, name)
+        as_given: dict[str, Any] = call.options | {"batch_size": 1}
         # The value is the same on all ranks already. The last option is how Lightning is told not to sync it.
-        options = call.options | {"batch_size": 1, "sync_dist": False, "metric_attribute": None, "rank_zero_only": True}
+        options: dict[str, Any] = dict(as_given, sync_dist=False, metric_attribute=None, rank_zero_only=True)
         if key in source.effects.public:
             self._module.log(name, source.effects.public[key], **options)
             return True
@@ -130,7 +131,7 @@ class PrivateLogs:
                 value = float(means[key]) * (size if reduction == "sum" else 1) if key in means else None
             if value is not None and call.metric is not None and call.as_object and not prefix:
                 _lightning.set_step_value(call.metric, value)
-                self._module.log(name, call.metric, **call.options | {"batch_size": 1})
+                self._module.log(name, call.metric, **as_given)
             elif value is not None:
                 self._module.log(prefix + name, value, **options)
         return True
