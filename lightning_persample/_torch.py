@@ -31,6 +31,8 @@ copy_each = torch._foreach_copy_
 """Copies each tensor of one list into that of another, in one launch."""
 norm_each = torch._foreach_norm
 """The norm of each tensor of a list, in one launch."""
+pack_sequence = torch._pack_padded_sequence
+"""The kernel behind `pack_padded_sequence`."""
 pinned = pin_memory
 """A batch in pinned memory, as a DataLoader makes it."""
 

@@ -203,3 +203,7 @@ def test_the_groups_and_hooks_of_fsdp(tmp_path):
         assert seen == [(torch.bfloat16, type(group.parameters[0])), (torch.bfloat16, nn.Parameter)]
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_the_kernel_behind_packed_sequences():
+    assert _torch.pack_sequence(torch.ones(2, 1), torch.tensor([2]), False)[1].tolist() == [1, 1]

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from lightning_persample.data._group_batches import rows_by_group
 from lightning_persample.data._micro_batches import NOT_COLLATED, Collate, MicroBatch, collate
-from lightning_persample.data._samples import copied
 from lightning_persample.data._signature import Signature, taken_apart
 
 
@@ -48,7 +47,7 @@ class Units:
 
 def one_unit(position: int, batch: Any, rows: int) -> Units:
     signature, tensors = taken_apart(batch, rows)
-    return Units(signature, [position], [tensor.detach()[None] for tensor in tensors], [partial(copied, batch)])
+    return Units(signature, [position], [tensor.detach()[None] for tensor in tensors], [lambda: batch])
 
 
 def collated_alone(micro: MicroBatch, collate_alone: Collate) -> Iterator[Units]:

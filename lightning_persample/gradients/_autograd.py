@@ -6,35 +6,24 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 Node = Any  # torch.autograd.graph.Node, whose saved values no type stub lists.
-Edge = tuple[Node, int]  # A node, and which output of its forward operation is meant.
-Graph = dict[Node, tuple[Edge, ...]]
 
 _DEEP, _STAGE = 5_000, 128
 
 
-def walk(output: Tensor) -> Graph:
-    """Each node behind `output` with the edges to its inputs, inputs first. Linear in time, and not recursive."""
-    graph: Graph = {}
+def nodes_behind(output: Tensor) -> list[Node]:
+    """Each node behind `output`, those nearest to it first. Linear in time, and not recursive."""
     if not output.requires_grad:
-        return graph
-    root: Node = get_gradient_edge(output).node
-    seen = {None, root}
-    edges = root.next_functions
-    stack: list[tuple[Node, Any, Any]] = [(root, edges, iter(edges))]
-    while stack:
-        node, edges, remaining = stack[-1]
-        for child, _ in remaining:
+        return []
+    nodes: list[Node] = [output.grad_fn or get_gradient_edge(output).node]
+    seen = {None, *nodes}
+    for node in nodes:
+        for child, _ in node.next_functions:
             if child not in seen:
                 seen.add(child)
-                edges = child.next_functions
-                stack.append((child, edges, iter(edges)))
-                break
-        else:
-            graph[node] = edges
-            stack.pop()
-    if len(graph) > _DEEP:
-        _let_go_in_stages(list(graph))
-    return graph
+                nodes.append(child)
+    if len(nodes) > _DEEP:
+        _let_go_in_stages(nodes[::-1])
+    return nodes
 
 
 def _let_go_in_stages(nodes: list[Node]) -> None:
@@ -58,7 +47,7 @@ def graph_parameters(output: Tensor, *, include_leaves: bool = False) -> list[Te
     """
     if not isinstance(output, Tensor):
         raise TypeError(f"output must be a tensor, found {type(output).__name__}. Pass a result of the model.")
-    found = (leaf_of(node) for node in walk(output))
+    found = (leaf_of(node) for node in reversed(nodes_behind(output)))
     return [leaf for leaf in found if leaf is not None and (include_leaves or isinstance(leaf, nn.Parameter))]
 
 

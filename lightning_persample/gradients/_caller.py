@@ -54,18 +54,20 @@ class Caller:
         """One call. Unless it is on a `real` sample, the global generators are put back too."""
         effects = Effects()
         metrics = self.state.reach.metrics if self.private or watched else []
+        generators = None if real else GeneratorStates(self.devices)
         try:
             with (
-                nullcontext() if real else GeneratorStates(self.devices).put_back(),
                 self.state.call(watched=watched, real=real) as effects.changes,
                 reports(wanted=self.private) as effects.reported,
                 metrics_by_sample(metrics, placeholder) if metrics else nullcontext(),
-                torch.enable_grad(),
+                torch.set_grad_enabled(True),
             ):
                 torch.clear_autocast_cache()  # A kept cast would hide its weight.
                 yield effects
         finally:
             torch.clear_autocast_cache()
+            if generators is not None:
+                generators.restore()
         self.changed |= bool(effects.changes) or self.state.drew
         if self.private and effects.changes:
             effects.reported.update(stored_scalars(effects.changes, self.state.name))

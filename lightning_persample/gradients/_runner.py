@@ -60,13 +60,15 @@ class Runner:
         """An uncollated sample, whose shapes the made-up ones take."""
         self.replayed = self.hindered = False
         """Whether some unit of this batch was replayed, and whether some unit could not be."""
+        self.unrecordable = False
+        """Whether the fixed made-up sample met an obstacle before any guard, so that no program is worth trying."""
         self._handling: dict[str, tuple[str, str]] = {}
         self._batches = 0
 
     @contextmanager
     def batch(self, caller: Caller) -> Iterator[None]:
         self._caller, self._loop = caller, Loop(caller, lambda: self.example)
-        self.replayed = self.hindered = False
+        self.replayed = self.hindered = self.unrecordable = False
         self._batches += 1
         self.programs.begin(caller)
         self.remarks.of_model(caller)
@@ -123,7 +125,7 @@ class Runner:
     def _has_program(self, signature: Signature) -> bool:
         if self.asked != "auto":
             return self.asked == "graph"
-        return not self._caller.private or self.shapes.is_usual(signature)
+        return not self._caller.private or (not self.unrecordable and self.shapes.is_usual(signature))
 
     def _pays(self, pool: list[Units]) -> bool:
         """Without privacy, a unit that shares its signature with no other is quicker on the loop."""
@@ -171,7 +173,7 @@ class Runner:
             return
         self.programs.served(units.signature, scale, bound)
         if entry.obstacle is not None:
-            yield from self._hindered(units, scale, entry.obstacle, first=entry.failed)
+            yield from self._hindered(units, scale, entry.obstacle, first=entry.failed or not caller.private)
             return
         self.replayed = True
         self._note_handling(bound, found.forms)

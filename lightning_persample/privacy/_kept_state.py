@@ -171,6 +171,6 @@ def refuse_batch_norm(model: nn.Module, recording: Recording) -> None:
         reached = [
             (path, each)
             for path, each in norms
-            if id(each.weight if each.running_mean is None else each.running_mean) in marks or recording.error
+            if id(each.weight if each.running_mean is None else each.running_mean) in marks
         ]
         refuse(batch_norm_problems(reached) or ["F.batch_norm with training=True mixes the samples. Use F.group_norm."])

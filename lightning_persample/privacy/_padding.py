@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from lightning_persample.gradients._autograd import leaf_of, walk
+from lightning_persample.gradients._autograd import leaf_of, nodes_behind
 
 
 def padding_rows(model: nn.Module, blank_loss: Callable[[], Tensor | None]) -> dict[str, int]:
@@ -21,8 +21,8 @@ def padding_rows(model: nn.Module, blank_loss: Callable[[], Tensor | None]) -> d
             uses[parameter].add(module.padding_idx if is_table else None)  # type: ignore[arg-type]
     rows = {table: row for table, (row, *others) in uses.items() if row is not None and not others}
     if rows and (loss := blank_loss()) is not None:
-        for node, edges in walk(loss).items():
+        for node in nodes_behind(loss):
             if not type(node).__name__.startswith("Embedding"):
-                for source, _ in edges:
+                for source, _ in node.next_functions:
                     rows.pop(leaf_of(source), None)  # type: ignore[arg-type]
     return {name: rows[parameter] for name, parameter in model.named_parameters() if parameter in rows}

@@ -100,7 +100,8 @@ class GradientSource:
         if recording.error is None:
             obstacle = None
             if runner.asked != "loop":
-                obstacle = runner.programs.adopt(signature, recording, style).entry.obstacle
+                entry = runner.programs.adopt(signature, recording, style).entry
+                obstacle, runner.unrecordable = entry.obstacle, bool(entry.obstacle) and not entry.program.answers
                 self.method = "graph" if obstacle is None and style.opaque else "loop"
             sized = self._following_the_size(caller, recording, style)
             self.effects = effects = sort_out(caller, signature, recording, style, sized, loop=self.method == "loop")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_persample.data._made_up import Fill, made_up_sample
 from lightning_persample.data._micro_batches import collate, is_our_own
+from lightning_persample.data._samples import copied
 from lightning_persample.gradients._caller import Caller
 from lightning_persample.gradients.forms._micro_batch import LoopGradient, Put
 from lightning_persample.gradients.forms._precision import squared_norms, without_autocast
@@ -51,7 +52,10 @@ class Loop:
         caller = self._caller
         try:
             with caller.calling(real=True) as effects:
-                result = then(caller.objective.evaluate(batch(), rows))
+                # A sample that overflows float16 is run again, and the loss may change its batch in place.
+                result = then(
+                    caller.objective.evaluate(batch() if caller.objective.scale == 1 else copied(batch()), rows)
+                )
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

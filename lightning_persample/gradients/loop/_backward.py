@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
+from torch.overrides import has_torch_function
 
-from lightning_persample.gradients._autograd import Graph, leaf_of, walk
+from lightning_persample.gradients._autograd import leaf_of, nodes_behind
 from lightning_persample.gradients._errors import MethodError
 from lightning_persample.model._stand_in import StandIn
 
@@ -22,20 +23,25 @@ def gradient_of(loss: Tensor | None, parameters: dict[str, nn.Parameter], scale:
     if loss is None:
         return {}
     found: Any
-    graph = walk(loss)
+    graph = nodes_behind(loss)
     with _with_sound_norm_kernels(loss, graph):
-        if not any(isinstance(node, BackwardCFunction) for node in graph):
-            # Edges in place of tensors keep a TorchFunctionMode on. The graph is kept, since a part of it may have
-            # been made before the loss was called, and so serve every sample.
-            edges = [get_gradient_edge(tensor) for tensor in (loss, *parameters.values())]
-            found = torch.autograd.grad(edges[0], edges[1:], _seed(loss, scale), retain_graph=True, allow_unused=True)
+        if not any(issubclass(kind, BackwardCFunction) for kind in set(map(type, graph))):
+            ends: list[Any] = [loss, *parameters.values()]
+            if has_torch_function(ends):  # Edges in place of tensors keep a TorchFunctionMode on.
+                ends = list(map(get_gradient_edge, ends))
+            # The graph is kept, since a part of it may be older than this call, and so serve every sample.
+            found = torch.autograd.grad(ends[0], ends[1:], _seed(loss, scale), retain_graph=True, allow_unused=True)
         else:
             # A custom Function may run a backward pass of its own, as reentrant checkpointing does, and the
             # parameters inside it are then reached only through `.grad`.
             with _grads_put_aside(parameters, graph):
                 torch.autograd.backward(loss, _seed(loss, scale), retain_graph=True)
                 found = [parameter.grad for parameter in parameters.values()]
-    return {name: grad.to_dense() for name, grad in zip(parameters, found, strict=True) if grad is not None}
+    return {
+        name: grad.to_dense() if grad.is_sparse else grad
+        for name, grad in zip(parameters, found, strict=True)
+        if grad is not None
+    }
 
 
 def map_gradient(
@@ -58,7 +64,7 @@ def map_gradient(
             )
         results[name] = function(name, gradient.to_dense())
 
-    graph = walk(loss)
+    graph = nodes_behind(loss)
     with ExitStack() as stack:
         stack.enter_context(_with_sound_norm_kernels(loss, graph))
         stack.enter_context(_grads_put_aside(parameters, graph))
@@ -78,7 +84,7 @@ def _seed(loss: Tensor, scale: float) -> Tensor:
 
 
 @contextmanager
-def _grads_put_aside(parameters: dict[str, nn.Parameter], graph: Graph) -> Iterator[None]:
+def _grads_put_aside(parameters: dict[str, nn.Parameter], graph: list[Any]) -> Iterator[None]:
     with ExitStack() as stack:
         for leaf in {*parameters.values(), *(leaf for leaf in map(leaf_of, graph) if leaf is not None)}:
             stack.callback(setattr, leaf, "grad", leaf.grad)
@@ -86,13 +92,13 @@ def _grads_put_aside(parameters: dict[str, nn.Parameter], graph: Graph) -> Itera
         yield
 
 
-@contextmanager
-def _with_sound_norm_kernels(loss: Tensor, graph: Graph) -> Iterator[None]:
-    with ExitStack() as stack:
-        for node in graph if loss.is_cpu else ():
-            if "Norm" in type(node).__name__:
+def _with_sound_norm_kernels(loss: Tensor, graph: list[Any]) -> ExitStack:
+    stack = ExitStack()
+    if loss.is_cpu and (kinds := {kind for kind in set(map(type, graph)) if "Norm" in kind.__name__}):
+        for node in graph:
+            if type(node) in kinds:
                 stack.enter_context(node.register_prehook(_with_plain_strides))
-        yield
+    return stack
 
 
 def _with_plain_strides(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:

@@ -3,10 +3,10 @@
 import random
 import sys
 import sysconfig
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import chain
 from types import (
     BuiltinMethodType,
@@ -42,6 +42,9 @@ _SERVICES = frozenset(
     "threading tqdm wandb zmq".split()
 )
 _LIBRARY_DEPTH = 3  # How many objects of libraries are entered one after the other.
+_PLAIN_DICTS = (dict, OrderedDict)
+
+_Visitor = Callable[["_Walk", Any], Iterable[Any] | None]
 
 
 @dataclass
@@ -78,7 +81,6 @@ def _package_of_root(root: Any) -> str | None:
     return (getattr(root, "__module__", None) or "").partition(".")[0]
 
 
-@cache
 def _is_installed(module: str) -> bool:
     path = getattr(sys.modules.get(module), "__file__", None)
     if path is None:
@@ -95,7 +97,7 @@ class _Walk:
     def __init__(self, packages: frozenset[str]) -> None:
         self.found, self.seen = Reach(), set[int]()
         self._packages = packages
-        self._visitors: dict[type, Callable[[Any], Iterable[Any] | None]] = {}
+        self._visitors: dict[type, _Visitor] = {}
         self._deeper: list[Any] = []
         self._own: list[Any] = []
         self._depth = 0
@@ -106,73 +108,36 @@ class _Walk:
         while (depth := next((depth for depth, level in enumerate(levels) if level), None)) is not None:
             values, levels[depth] = levels[depth], []
             self._depth, self._own, self._deeper = depth, levels[0], levels[min(depth + 1, _LIBRARY_DEPTH)]
-            for value in [value for value in values if type(value) not in _ATOMS]:
-                if id(value) not in seen:
-                    seen.add(id(value))
-                    visitor = visitors.get(type(value)) or visitors.setdefault(type(value), self._visitor(type(value)))
-                    if inside := visitor(value):
-                        levels[depth] += inside
+            level, dicts = levels[depth], self.found.dicts
+            for value in values:
+                if (kind := type(value)) in _ATOMS or id(value) in seen:
+                    continue
+                seen.add(id(value))
+                if kind in _PLAIN_DICTS and not value:  # Each module has a dozen, for its hooks.
+                    dicts.append(value)
+                    continue
+                visitor = visitors.get(kind) or visitors.setdefault(kind, _visitor(kind, self._packages))
+                if inside := visitor(self, value):
+                    level += inside
 
-    def _is_users(self, module: Any) -> bool:
-        if not isinstance(module, str) or (package := module.partition(".")[0]) in _NEVER_USERS:
-            return False
-        return package in self._packages or not _is_installed(module)
-
-    def _visitor(self, kind: type) -> Callable[[Any], Iterable[Any] | None]:
-        found = self.found
-        simple: dict[Any, Callable[[Any], Any]] = {
-            Tensor: found.tensors.append,
-            np.ndarray: found.arrays.append,
-            random.SystemRandom: _nothing,
-            _GENERATORS: found.generators.append,
-            FunctionType: self._function,
-            MethodType: lambda method: (method.__self__, method.__func__),
-            (BuiltinMethodType, MethodWrapperType): lambda method: (method.__self__,),
-            partial: lambda call: (call.func, call.args, call.keywords),
-            property: lambda each: (each.fget, each.fset),
-            (staticmethod, classmethod): lambda each: (each.__func__,),
-            _CACHED_FUNCTION: self._cached_function,
-            type: self._class,
-            ModuleType: self._module,
-            DataLoader: _nothing,
-        }
-        if visitor := next((visitor for base, visitor in simple.items() if issubclass(kind, base)), None):
-            return visitor
-        containers: dict[Any, Callable[[Any], Any]] = {
-            dict: self._dict,
-            (list, set, deque, bytearray): self._sequence,
-            (tuple, frozenset): lambda items: items if len(items) <= MOST_ITEMS else None,
-        }
-        items = next((visitor for base, visitor in containers.items() if issubclass(kind, base)), _nothing)
-        package = str(kind.__module__).partition(".")[0]
-        if package in ("builtins", "collections") and items is not _nothing:
-            return items
-        if package in _SERVICES:
-            return _nothing
-        if package == _OURS and not issubclass(kind, nn.Module):
-            return found.ours.append
-        slots = [name for base in kind.__mro__ if "__slots__" in vars(base) for name in _members(base)]
-        own = self._is_users(kind.__module__) or issubclass(kind, nn.Module)
-        return partial(self._object, items, slots, own, package in _LIGHTNING)
-
-    def _object(self, items: Callable[[Any], Any], slots: list[str], own: bool, lightning: bool, value: Any) -> Any:
+    def _object(self, value: Any, items: _Visitor, slots: list[str], own: bool, lightning: bool) -> Any:
         # A Trainer is entered for its callbacks and its data module. Its loops and its loggers are not state.
         if not own and self._depth >= (1 if lightning else _LIBRARY_DEPTH):
-            return items(value)
+            return items(self, value)
         inside = self._own if own else self._deeper
         if isinstance(attributes := getattr(value, "__dict__", None), dict) and id(attributes) not in self.seen:
             self.seen.add(id(attributes))
             self.found.owners[id(attributes)] = value
             held = self._dict(attributes) or ()
-            inside += () if isinstance(value, Dataset) else held
+            inside += () if issubclass(type(value), Dataset) else held
         if own:
             inside.append(type(value))
-            if isinstance(value, Metric):
+            if Metric in type(value).__mro__:
                 self.found.metrics.append(value)
         for name in slots:
             self.found.slots.append((value, name))
             inside.append(getattr(value, name, None))
-        return items(value)
+        return items(self, value)
 
     def _dict(self, table: dict[Any, Any]) -> Iterable[Any] | None:
         self.found.dicts.append(table)
@@ -184,7 +149,7 @@ class _Walk:
 
     def _class(self, kind: type) -> None:
         for base in kind.__mro__:
-            if (base is kind or id(base) not in self.seen) and self._is_users(base.__module__):
+            if (base is kind or id(base) not in self.seen) and _is_users(self._packages, base.__module__):
                 self.seen.add(id(base))
                 self.found.classes.append(base)
                 self._own += [value for name, value in vars(base).items() if name[:2] != "__" or callable(value)]
@@ -197,7 +162,7 @@ class _Walk:
                 self.found.slots.append((cell, "cell_contents"))
                 self.found.owners[id(cell)] = name
                 inside.append(read_slot(cell, "cell_contents"))
-        if not self._is_users((scope := function.__globals__).get("__name__", "__main__")):
+        if not _is_users(self._packages, (scope := function.__globals__).get("__name__", "__main__")):
             return inside
         names = _names_in(function.__code__)
         self._globals(scope)
@@ -212,14 +177,59 @@ class _Walk:
             self.found.dicts.append(scope)
 
     def _module(self, module: ModuleType) -> None:
-        if self._is_users(module.__name__) and hasattr(module, "__file__"):
+        if _is_users(self._packages, module.__name__) and hasattr(module, "__file__"):
             self._globals(vars(module))
             self._own += [value for name, value in vars(module).items() if name[:2] != "__"]
 
     def _cached_function(self, function: Any) -> Iterable[Any]:
-        if self._is_users(getattr(function, "__module__", None)):
+        if _is_users(self._packages, getattr(function, "__module__", None)):
             self.found.caches.append(function)
         return (function.__wrapped__,)
+
+
+@lru_cache(2048)
+def _visitor(kind: type, packages: frozenset[str]) -> _Visitor:
+    """What notes an object of this type, and gives the objects inside it."""
+    simple: dict[Any, _Visitor] = {
+        Tensor: lambda walk, tensor: walk.found.tensors.append(tensor),
+        np.ndarray: lambda walk, array: walk.found.arrays.append(array),
+        (random.SystemRandom, DataLoader): _nothing,
+        _GENERATORS: lambda walk, generator: walk.found.generators.append(generator),
+        FunctionType: _Walk._function,
+        MethodType: lambda _, method: (method.__self__, method.__func__),
+        (BuiltinMethodType, MethodWrapperType): lambda _, method: (method.__self__,),
+        partial: lambda _, call: (call.func, call.args, call.keywords),
+        property: lambda _, each: (each.fget, each.fset),
+        (staticmethod, classmethod): lambda _, each: (each.__func__,),
+        _CACHED_FUNCTION: _Walk._cached_function,
+        type: _Walk._class,
+        ModuleType: _Walk._module,
+    }
+    if visitor := next((visitor for base, visitor in simple.items() if issubclass(kind, base)), None):
+        return visitor
+    containers: dict[Any, _Visitor] = {
+        dict: _Walk._dict,
+        (list, set, deque, bytearray): _Walk._sequence,
+        (tuple, frozenset): lambda _, items: items if len(items) <= MOST_ITEMS else None,
+    }
+    items = next((visitor for base, visitor in containers.items() if issubclass(kind, base)), _nothing)
+    package = str(kind.__module__).partition(".")[0]
+    if package in ("builtins", "collections") and items is not _nothing:
+        return items
+    if package in _SERVICES:
+        return _nothing
+    if package == _OURS and not issubclass(kind, nn.Module):
+        return lambda walk, value: walk.found.ours.append(value)
+    slots = [name for base in kind.__mro__ if "__slots__" in vars(base) for name in _members(base)]
+    own = _is_users(packages, kind.__module__) or issubclass(kind, nn.Module)
+    return partial(_Walk._object, items=items, slots=slots, own=own, lightning=package in _LIGHTNING)
+
+
+@lru_cache(4096)
+def _is_users(packages: frozenset[str], module: Any) -> bool:
+    if not isinstance(module, str) or (package := module.partition(".")[0]) in _NEVER_USERS:
+        return False
+    return package in packages or not _is_installed(module)
 
 
 MISSING: Any = type("Missing", (), {"__slots__": ()})()
@@ -236,5 +246,5 @@ def _members(kind: type) -> list[str]:
     return [name for name, member in vars(kind).items() if type(member) is MemberDescriptorType]
 
 
-def _nothing(value: Any) -> None:
+def _nothing(walk: _Walk, value: Any) -> None:
     pass

@@ -5,7 +5,7 @@ It looks at the write and not at its effect, so no rare value gets past it.
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from itertools import chain
 from operator import attrgetter, is_
@@ -60,27 +60,26 @@ class State:
         the code's generators go on from where they are.
         """
         changes: list[Change] = []
-        locked = [array for array in self._large if array.flags.writeable]
-        misses = [cached.cache_info().misses for cached in self.reach.caches]
+        caches, locked = self.reach.caches, [array for array in self._large if array.flags.writeable]
+        misses = [cached.cache_info().misses for cached in caches]
         copied, _, complete = ([], [], True) if watched else self._copies
         versions = list(map(_torch.version_of, copied))
         for generator in self.reach.generators if self._secret and real else ():
             reseed_generator(generator)
-        with ExitStack() as stack:
-            stack.callback(self._undo, changes, keep_draws=real and not self._secret)
-            if copied:
-                stack.callback(self._copy_back, versions, changes)
+        try:
             for array in reversed(locked):
                 array.flags.writeable = False
-                stack.callback(setattr, array.flags, "writeable", True)
-            if not complete:
-                stack.enter_context(_WriteWatch(self))
-            try:
+            with nullcontext() if complete else _WriteWatch(self):
                 yield changes
-            finally:
-                for cached, before in zip(self.reach.caches, misses, strict=True):
-                    if cached.cache_info().misses != before:
-                        cached.cache_clear()
+        finally:
+            for array in locked:
+                array.flags.writeable = True
+            for cached, before in zip(caches, misses, strict=True):
+                if cached.cache_info().misses != before:
+                    cached.cache_clear()
+            if copied:
+                self._copy_back(versions, changes)
+            self._undo(changes, keep_draws=real and not self._secret)
 
     @contextmanager
     def generators_put_back(self) -> Iterator[None]:

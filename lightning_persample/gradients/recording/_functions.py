@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_persample import _torch
 from lightning_persample.gradients.recording._proxies import KEEP_AS_TENSOR, WITHHELD, Number, with_values
 from lightning_persample.gradients.recording._recorder import Recorder, flat_results
 from lightning_persample.gradients.recording._tape import batch_mean
@@ -24,7 +25,7 @@ _BY_ADDRESS = (
     *(Tensor.apply_, Tensor.map_, Tensor.__cuda_array_interface__.__get__),
 )
 _ESCAPES = {*_BY_ADDRESS, Tensor.tolist, Tensor.__reduce_ex__}
-_BY_LENGTHS = {torch._pack_padded_sequence, torch.ctc_loss, F.ctc_loss}
+_BY_LENGTHS = {_torch.pack_sequence, torch.ctc_loss, F.ctc_loss}
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _HOOKS = {Tensor.register_hook, Tensor.grad_fn.__get__, Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined, union-attr]
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
@@ -43,6 +44,7 @@ class Functions(TorchFunctionMode):
             **dict.fromkeys(_FROM_DATA, self._from_data),
             **dict.fromkeys(_HOOKS, self._hook),
             **dict.fromkeys(_RECURRENT, _unfused),
+            Tensor.data.__set__: self._rebind,  # type: ignore[attr-defined]
             F.one_hot: _one_hot,
             F.embedding: lambda function, *args, **named: function(*args, **named | {"sparse": False}),
             F.embedding_bag: _embedding_bag,
@@ -75,7 +77,7 @@ class Functions(TorchFunctionMode):
         return function(tensor, *args, **kwargs)
 
     def _by_lengths(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        lengths = args[1:2] if function is torch._pack_padded_sequence else [*args[2:4], *kwargs.values()]
+        lengths = args[1:2] if function is _torch.pack_sequence else [*args[2:4], *kwargs.values()]
         if any(map(self._recorder.is_own, lengths)):
             self._recorder.give_up(f"{function.__name__} reads the sample's lengths", "Use a mask in their place.")
         return function(*args, **kwargs)
@@ -90,11 +92,18 @@ class Functions(TorchFunctionMode):
         self._recorder.python_in_backward = True
         return function(*args, **kwargs)
 
+    def _rebind(self, function: Any, *args: Any) -> None:
+        self._recorder.rebound()
+        function(*args)
+
     def _batch_norm(self, function: Any, x: Tensor, mean: Any, variance: Any, **named: Any) -> Tensor:
         recorder = self._recorder
         if not named["training"] or not (recorder.is_data(x) or recorder.escaped):
             return function(x, mean, variance, **named)
         recorder.normalized.append(named["weight"] if mean is None else mean)
+        if not self._shares and x.numel() == x.shape[1]:  # Torch would raise. Go on, to find the other such layers.
+            recorder.give_up("BatchNorm in training mode has one value for each channel", "Use replace_batch_norm.")
+            return x
         if not self._shares:
             return function(x, mean, variance, **named)
         axes, shape = [0, *range(2, x.ndim)], [-1, *[1] * (x.ndim - 2)]

@@ -1,6 +1,7 @@
 """Changes to the arguments of a kernel that runs on a made-up sample. The tape holds the call as it was made."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -43,14 +44,12 @@ _IN_RANGE: dict[str, Callable[..., tuple[Any, ...]]] = {
         _along_an_axis,
     ),
 }
-_RULES: dict[Any, Any] = {}
 
 
-def in_range(op: Any, args: Any) -> Any:
-    """A made-up index may be out of range, which on a GPU would end the process."""
-    if (rule := _RULES.get(op, op)) is op:
-        rule = _RULES[op] = _IN_RANGE.get(_torch.operation_name(op)) if getattr(op, "namespace", "") == "aten" else None
-    return args if rule is None else rule(*args)
+@cache
+def range_rule(op: Any) -> Callable[..., tuple[Any, ...]] | None:
+    """What brings an operator's indices into range. A made-up one may not be, which on a GPU would end the process."""
+    return _IN_RANGE.get(_torch.operation_name(op)) if getattr(op, "namespace", "") == "aten" else None
 
 
 def held_still(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

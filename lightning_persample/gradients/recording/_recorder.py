@@ -1,6 +1,7 @@
 """The dispatch mode that writes a tape while the user's code runs on a made-up sample."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,15 +10,14 @@ from torch import Tensor
 
 from lightning_persample import _torch
 from lightning_persample.gradients._errors import Obstacle, users_line
-from lightning_persample.gradients.recording._fixed_shapes import FIXED_SHAPES
-from lightning_persample.gradients.recording._kernels import held_still, in_range
-from lightning_persample.gradients.recording._tape import Call, Layout, Tape, guard, slot, traits
+from lightning_persample.gradients.recording._kernels import held_still
+from lightning_persample.gradients.recording._tape import Call, Layout, Tape, guard, slot
+from lightning_persample.gradients.recording._traits import TRAITS, Traits
 
 aten = torch.ops.aten
 
 _MOST_GUARDS, _MOST_COUNTS = 64, 16
-_BATCH_NORMS = {aten.native_batch_norm.default, aten.cudnn_batch_norm.default}
-_RESIZES = (aten.resize_.default, aten.resize_as_.default)
+_PLAIN = frozenset({int, bool, type(None)})
 _BY_TORCH = "Compute it with torch's operators, as with torch.where in place of a branch."
 
 
@@ -57,6 +57,7 @@ class Recorder(_torch.DispatchMode):
         self._answers, self._before_write, self._names, self._still = answers, before_write, names, still
         self._floats = floats
         self._memories: dict[int, Memory] = {}
+        self._by_id: dict[int, tuple[Any, Any, Memory]] = {}  # A short cut to the slots of results.
         self._reserved: list[int] = []
         self._positions: dict[torch.device, dict[bytes, int]] = {}
         self.open = True
@@ -85,7 +86,7 @@ class Recorder(_torch.DispatchMode):
         self.open = False
         while self._reserved:
             _torch.release_storage_id(self._reserved.pop())
-        self._memories, self.counts = {}, {}
+        self._memories, self._by_id, self.counts = {}, {}, {}
 
     def give_up(self, cause: str, remedy: str, *, escaped: bool = True, line: bool = True) -> None:
         """The rest of the call cannot be replayed. It still runs to its end, for its side effects."""
@@ -110,8 +111,13 @@ class Recorder(_torch.DispatchMode):
 
     def forget(self, tensor: Tensor) -> None:
         """Something other than an operator may write to this tensor, so from now on it is taken as it is found."""
+        self._by_id.clear()
         if (memory := self.known(tensor)) is not None and not memory.outside:
             del self._memories[_torch.storage_id(tensor)]  # type: ignore[arg-type]
+
+    def rebound(self) -> None:
+        """Some tensor is about to be given other memory, as by `x.data = y`."""
+        self._by_id.clear()
 
     def note(self, op: Callable[..., Any], tensor: Tensor) -> Tensor:
         """Run one of our own functions of a tensor as a single call."""
@@ -140,50 +146,59 @@ class Recorder(_torch.DispatchMode):
             return answers[-1]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """This runs for each operator in every step, so the common case is kept short."""
+        kind, memories = TRAITS.get(id(op)) or TRAITS.setdefault(id(op), Traits(op)), list[Memory]()
         with _torch.without_function_modes():
-            if op in FIXED_SHAPES and any(map(self.is_own, _tensors(args))):
+            if kind.with_fixed_shapes is not None and any(map(self.is_own, _tensors(args))):
                 with self:
-                    if (result := FIXED_SHAPES[op](self, *args, **kwargs or {})) is not NotImplemented:
+                    if (result := kind.with_fixed_shapes(self, *args, **kwargs or {})) is not NotImplemented:
                         return result
-            return self._run(op, args, kwargs or {})
+            template = self._template(args, memories)
+            keywords = dict(zip(kwargs, self._template(kwargs.values(), memories), strict=True)) if kwargs else {}
+            data = own = blank = False
+            for memory in memories:
+                data, own, blank = data or memory.data, own or memory.own, blank or memory.blank
+            if not torch.is_grad_enabled():  # As in the forward of a custom Function.
+                self.python_in_backward = True
+            if own and kind.in_range is not None:
+                args = kind.in_range(*args)
+            if blank or not kind.plain:
+                return self._run_with_care(kind, args, kwargs or {}, Call(op, template, keywords, []), memories)
+            result = op(*args, **kwargs) if kwargs else op(*args)
+            self.tape.calls.append(Call(op, template, keywords, self._results(result, data, own, kind.leaves_blank)))
+            return result
 
-    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        kind, memories = traits(op), list[Memory]()
-        template = self._template(args, memories)
-        keywords = dict(zip(kwargs, self._template(kwargs.values(), memories), strict=True)) if kwargs else kwargs
-        data = own = blank = False
-        for memory in memories:
-            data, own, blank = data or memory.data, own or memory.own, blank or memory.blank
-        written = self._prepare_writes(op, args, kwargs) if kind.writes or op in _BATCH_NORMS else []
-        if op in _RESIZES and memories[0].outside:
+    def _run_with_care(
+        self, kind: Traits, args: Any, kwargs: dict[str, Any], call: Call, memories: list[Memory]
+    ) -> Any:
+        op, data, own = call.op, any(each.data for each in memories), any(each.own for each in memories)
+        written = self._prepare_writes(kind, args, kwargs) if kind.writes else []
+        if kind.resizes and memories[0].outside:
             self._before_write(args[0])
-        if blank and kind.reads_values and any(each.blank and each not in written for each in memories):
+        if kind.reads_values and any(each.blank and each not in written for each in memories):
             self.give_up("a kernel outside torch's operators has filled a tensor", _AS_CUSTOM_OP)
-        if own and kind.dynamic and op not in FIXED_SHAPES:
+        if own and kind.dynamic:
             self.give_up(f"the shape of the result of {op} depends on the sample's values", _WITH_A_MASK)
-        if not torch.is_grad_enabled():  # As in the forward of a custom Function.
-            self.python_in_backward = True
-        draw = None
-        if kind.random:
-            result, draw = self._draw(op, args, kwargs)
-        else:
-            result = op(*(in_range(op, args) if own else args), **kwargs)
+        result, draw = self._draw(op, args, kwargs) if kind.random else (op(*args, **kwargs), None)
         own = own or draw is not None
         for memory in written:
             memory.data, memory.own, memory.blank = memory.data or data, memory.own or own, False
-        if kind.reshapes_in_place or op in _RESIZES:
-            op = self._out_of_place(op, result, own)
+        if kind.reshapes_in_place or "out" in kwargs:
+            self._by_id.clear()
+            op = self._out_of_place(kind, result, own) if kind.reshapes_in_place else op
         results = self._results(result, data, own, kind.leaves_blank)
         if own and kind.gives_values and any(type(each) in (bool, int, float) for each in flat_results(result)):
             self.give_up(f"{op} hands a value of the sample to Python", _BY_TORCH)
-        self.tape.calls.append(Call(op, template, keywords, results, tuple([each.number for each in written]), draw))
+        self.tape.calls.append(
+            Call(op, call.args, call.kwargs, results, tuple([each.number for each in written]), draw)
+        )
         return result
 
-    def _prepare_writes(self, op: Any, args: Any, kwargs: dict[str, Any]) -> list[Memory]:
-        if op in _BATCH_NORMS:  # Their schemas do not say that they update the running statistics.
+    def _prepare_writes(self, kind: Traits, args: Any, kwargs: dict[str, Any]) -> list[Memory]:
+        if kind.normalizes:
             tensors = [each for each in args[3:5] if args[5] and each is not None]
         else:
-            tensors = list(_torch.written_tensors(op, args, kwargs))
+            tensors = list(_torch.written_tensors(kind.op, args, kwargs))
         memories = [self._memory(tensor, outside=True) for tensor in tensors]
         for tensor, memory in zip(tensors, memories, strict=True):
             if memory.outside:
@@ -213,9 +228,10 @@ class Recorder(_torch.DispatchMode):
         positions, key = self._positions.setdefault(device, {}), state.numpy().tobytes()
         return positions.setdefault(key, len(positions)) if first else positions.get(key)
 
-    def _out_of_place(self, op: Any, result: Tensor, own: bool) -> Any:
+    def _out_of_place(self, kind: Traits, result: Tensor, own: bool) -> Any:
         """For an operator that changes a tensor's shape in place. The new shape has a slot of its own."""
-        if op in _RESIZES:
+        op = kind.op
+        if kind.resizes:
             del self._memories[_torch.storage_id(result)]  # type: ignore[arg-type]
             self._memory(result, outside=False).own = own
             return resized
@@ -230,16 +246,23 @@ class Recorder(_torch.DispatchMode):
     def _template(self, values: Any, memories: list[Memory]) -> list[Any]:
         template: list[Any] = []
         for value in values:
-            if isinstance(value, Tensor):
+            if (kind := type(value)) in _PLAIN:
+                template.append(value)
+            elif kind is list or kind is tuple:
+                template.append(self._template(value, memories))
+            elif kind is float:
+                template.append(value if value == value else math.nan)
+            elif kind is Tensor or isinstance(value, Tensor):
                 template.append(self._operand(value, memories))
                 self.tape.tracked.append(value.requires_grad and self._names.get(id(value), True))
-            elif type(value) in (list, tuple):
-                template.append(self._template(value, memories))
             else:
-                template.append(math.nan if type(value) is float and math.isnan(value) else value)
+                template.append(value)
         return template
 
     def _operand(self, tensor: Tensor, memories: list[Memory]) -> Any:
+        if (seen := self._by_id.get(id(tensor))) is not None and seen[0]() is tensor:
+            memories.append(seen[2])
+            return seen[1]
         memories.append(memory := self._memory(tensor, outside=True))
         number = memory.places.get(_place(tensor))
         if number is None:
@@ -259,7 +282,8 @@ class Recorder(_torch.DispatchMode):
             count, memory = len(self.tape.sizes), self._memory(value, outside=False)
             if memory.number == count:
                 memory.data, memory.own, memory.blank = data, own, blank and value.numel() > 0
-            numbers.append(self._new_slot(value, memory))
+            numbers.append(number := self._new_slot(value, memory))
+            self._by_id[id(value)] = weakref.ref(value), slot(number), memory
         return numbers
 
     def _memory(self, tensor: Tensor, *, outside: bool) -> Memory:
@@ -311,4 +335,8 @@ def _place(tensor: Tensor) -> tuple[Any, ...]:
     if tensor.layout is not torch.strided or tensor.is_nested:
         return (), (), 0, tensor.dtype
     place = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
-    return (*place, tensor.is_conj(), tensor.is_neg()) if tensor.is_conj() or tensor.is_neg() else place
+    return (
+        (*place, tensor.is_conj(), tensor.is_neg())
+        if tensor.is_neg() or (place[3].is_complex and tensor.is_conj())
+        else place
+    )

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_persample import _torch
-
 _COPIES = {torch.ops.aten.detach.default, torch.ops.aten.clone.default, torch.ops.aten.view.default}
 
 
@@ -112,30 +110,3 @@ def operands(call: Call) -> Iterator[int]:
             yield value.number
         elif type(value) is list:
             yield from (item.number for item in value if type(item) is Slot)
-
-
-class Traits(NamedTuple):
-    """What an operator's schema and tags say of it."""
-
-    writes: bool
-    random: bool
-    dynamic: bool
-    reshapes_in_place: bool
-    reads_values: bool
-    leaves_blank: bool
-    gives_values: bool
-
-
-@cache
-def traits(op: Any) -> Traits:
-    name = _torch.operation_name(op)
-    in_place_view = torch.Tag.inplace_view in op.tags
-    return Traits(
-        writes=_torch.schema_of(op).is_mutable and not in_place_view,
-        random=torch.Tag.nondeterministic_seeded in op.tags,
-        dynamic=torch.Tag.dynamic_output_shape in op.tags,
-        reshapes_in_place=in_place_view,
-        reads_values=not (op.is_view or in_place_view or name.startswith("new_") or name.endswith("_like")),
-        leaves_blank="empty" in name,
-        gives_values=torch.Tag.data_dependent_output in op.tags or op.namespace not in ("aten", "prim", "profiler"),
-    )

@@ -13,7 +13,7 @@ from lightning_persample import _torch
 from lightning_persample.gradients.forms._basic import Form
 from lightning_persample.gradients.forms._precision import full_precision, without_autocast
 from lightning_persample.gradients.forms._reading import form_of
-from lightning_persample.gradients.recording._kernels import in_range
+from lightning_persample.gradients.recording._kernels import range_rule
 from lightning_persample.gradients.recording._recorder import flat_results
 from lightning_persample.gradients.recording._tape import Layout, Slot, batch_mean
 from lightning_persample.gradients.replay._folded import Stacks
@@ -110,8 +110,8 @@ class Replay:
         else:
             for place, number in step.slots:
                 args[place] = values[number]
-        if self.made_up and step.own and hasattr(step.op, "namespace"):
-            args = list(in_range(step.op, args))
+        if self.made_up and step.own and (in_range := range_rule(step.op)) is not None:
+            args = list(in_range(*args))
         if not step.own:
             result = step.op(*args, **kwargs)
         else:
