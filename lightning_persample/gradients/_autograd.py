@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 Node = Any  # torch.autograd.graph.Node, whose saved values no type stub lists.
@@ -33,6 +34,11 @@ def _let_go_in_stages(nodes: list[Node]) -> None:
     """
     for i in range(_STAGE, len(nodes), _STAGE):
         nodes[i].metadata[__name__] = nodes[i - _STAGE : i]
+
+
+def has_custom_function(nodes: list[Node]) -> bool:
+    """Whether the backward pass of one of these runs Python."""
+    return any(issubclass(kind, BackwardCFunction) for kind in set(map(type, nodes)))
 
 
 def leaf_of(node: Node) -> Tensor | None:

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from lightning_persample.gradients._caller import Caller
 from lightning_persample.gradients._errors import OUR_LIMIT, Obstacle, users_line
 from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
 from lightning_persample.gradients.recording._doubts import EXTREMES, LADDER, float_obstacle, same_program
-from lightning_persample.gradients.recording._recording import Recording, Style, agree, made_up_inputs, record
+from lightning_persample.gradients.recording._recording import Recording, Style, agree, made_up_inputs, record, repeat
 from lightning_persample.gradients.replay._program import Program
 from lightning_persample.gradients.replay._replay import Replay, Replayed
 from lightning_persample.model._generators import GeneratorStates
@@ -43,7 +43,8 @@ class Entry:
     obstacle: Obstacle | None = None
     failed: bool = False
     explained: bool = False
-    backward_only: dict[int, Tensor] = field(default_factory=dict)
+    python_in_backward: bool = False
+    repeatable: Recording | None = None
 
 
 @dataclass
@@ -125,9 +126,17 @@ class Programs:
 
         def backward(found: Recording) -> bool:
             entry = self._entries.get((signature, scale, tuple(found.tape.answers)))
+            found.python_in_backward |= (
+                entry is not None and entry.python_in_backward and entry.forward == found.forward
+            )
             return found.python_in_backward or (replayed and (entry is None or entry.forward != found.forward))
 
-        return record(self._caller, signature, answers, style, backward=backward, scale=scale)
+        known = self._entries.get(key)
+        if known is not None and known.repeatable is not None and known.style == style:
+            if (repeated := repeat(self._caller, signature, style, known.repeatable)) is not None:
+                return repeated
+            known.repeatable = None
+        return record(self._caller, signature, answers, style, backward=backward, scale=scale, scripted=replayed)
 
     def _bind(
         self, signature: Signature, scale: float, recording: Recording, style: Style, again: bool = False
@@ -152,7 +161,9 @@ class Programs:
                 )
             entry.reported = recording.outputs, whole
             self._keep(key, entry)
-        bound = Bound(entry, entry.backward_only | tape.outside, recording.constants, recording.rules)
+        if entry.obstacle is None and entry.repeatable is None and entry.style == style:
+            entry.repeatable = recording.for_repeating()
+        bound = Bound(entry, tape.outside, recording.constants, recording.rules)
         self._bound[key] = bound
         return bound
 
@@ -171,9 +182,9 @@ class Programs:
                     self._verdicts.popitem(last=False)
             if (obstacle := self._verdicts[outline]) is None:
                 self.recorded += 1
-                later = {n: tensor for n, tensor in tape.outside.items() if n >= len(recording.forward[2])}
-                later = {} if recording.python_in_backward else later
-                return Entry(program, style, recording.forward, outline, backward_only=later)
+                return Entry(
+                    program, style, recording.forward, outline, python_in_backward=recording.python_in_backward
+                )
         sorter = Program.of_guards(replace(tape, calls=tape.calls[:calls], answers=tape.answers[:guards]))
         failed = recording.obstacle is None and recording.error is not None
         return Entry(sorter, style, recording.forward, outline, obstacle=obstacle, failed=failed)

@@ -7,11 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import has_torch_function
 
-from lightning_persample.gradients._autograd import leaf_of, nodes_behind
+from lightning_persample.gradients._autograd import has_custom_function, leaf_of, nodes_behind
 from lightning_persample.gradients._errors import MethodError
 from lightning_persample.model._stand_in import StandIn
 
@@ -25,7 +24,7 @@ def gradient_of(loss: Tensor | None, parameters: dict[str, nn.Parameter], scale:
     found: Any
     graph = nodes_behind(loss)
     with _with_sound_norm_kernels(loss, graph):
-        if not any(issubclass(kind, BackwardCFunction) for kind in set(map(type, graph))):
+        if not has_custom_function(graph):
             ends: list[Any] = [loss, *parameters.values()]
             if has_torch_function(ends):  # Edges in place of tensors keep a TorchFunctionMode on.
                 ends = list(map(get_gradient_edge, ends))

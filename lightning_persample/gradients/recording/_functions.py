@@ -59,6 +59,7 @@ class Functions(TorchFunctionMode):
     def _read(self, function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         recorder = self._recorder
         if not recorder.is_own(tensor) or (tensor.numel() != 1 and function not in _TEXTS):
+            recorder.shared_reads += 1
             return function(tensor, *args, **kwargs)
         if function in _TEXTS:
             return WITHHELD if tensor.ndim or tensor.is_floating_point() else format(recorder.read(tensor), *args)
@@ -69,6 +70,7 @@ class Functions(TorchFunctionMode):
         return Number(recorder, tensor.detach().reshape(()).clone())
 
     def _escape(self, function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self._recorder.shared_reads += 1
         if self._recorder.is_own(tensor):
             name = getattr(function, "__name__", "")
             self._recorder.give_up(f"the values of a sample's tensor leave torch, through {name}()", _IN_TORCH)
@@ -78,12 +80,14 @@ class Functions(TorchFunctionMode):
 
     def _by_lengths(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         lengths = args[1:2] if function is _torch.pack_sequence else [*args[2:4], *kwargs.values()]
+        self._recorder.shared_reads += 1
         if any(map(self._recorder.is_own, lengths)):
             self._recorder.give_up(f"{function.__name__} reads the sample's lengths", "Use a mask in their place.")
         return function(*args, **kwargs)
 
     def _from_data(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         listed = [item for value in args if type(value) in (list, tuple) for item in flat_results(value)]
+        self._recorder.shared_reads += any(isinstance(each, Tensor) for each in listed)
         if any(map(self._recorder.is_own, listed)):
             self._recorder.give_up(f"{function.__name__}() reads a list of a sample's tensors", "Use torch.stack.")
         return function(*with_values(args), **kwargs)

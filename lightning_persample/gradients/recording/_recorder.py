@@ -68,7 +68,9 @@ class Recorder(_torch.DispatchMode):
         """Whether values of the sample have gone where no operator follows them."""
         self.float_reads: dict[float, tuple[int, str]] = {}
         """By the answer that Python got, each float's slot and the user's line."""
-        self.python_in_backward = False
+        self.python_in_backward = self.wrote_outside = False
+        self.shared_reads = 0
+        """How often a number or a shape has followed from values that are not the sample's."""
         self.normalized: list[Tensor | None] = []
         """For each BatchNorm in training mode that the sample has reached, its running mean or its weight."""
         self.counts: dict[tuple[int, int], Tensor] = {}
@@ -109,6 +111,10 @@ class Recorder(_torch.DispatchMode):
         with _torch.without_function_modes():
             return self._operand(tensor, []).number
 
+    def slot_if_known(self, tensor: Any) -> int | None:
+        memory = self.known(tensor)
+        return None if memory is None else memory.places.get(_place(tensor))
+
     def forget(self, tensor: Tensor) -> None:
         """Something other than an operator may write to this tensor, so from now on it is taken as it is found."""
         self._by_id.clear()
@@ -131,6 +137,7 @@ class Recorder(_torch.DispatchMode):
         """What Python gets for the one element of a tensor."""
         with _torch.without_dispatch_modes(), _torch.without_function_modes():
             if not (self.open and self.is_own(tensor)) or tensor.numel() != 1:
+                self.shared_reads += 1
                 return tensor.item()
             operand, answers = self._operand(tensor, []), self.tape.answers
             if tensor.is_floating_point() or tensor.is_complex():
@@ -158,8 +165,8 @@ class Recorder(_torch.DispatchMode):
             data = own = blank = False
             for memory in memories:
                 data, own, blank = data or memory.data, own or memory.own, blank or memory.blank
-            if not torch.is_grad_enabled():  # As in the forward of a custom Function.
-                self.python_in_backward = True
+            if kind.shows_values:
+                self.shared_reads += not kind.indexes or any(each.dtype == torch.bool for each in _tensors(args[1:2]))
             if own and kind.in_range is not None:
                 args = kind.in_range(*args)
             if blank or not kind.plain:
@@ -174,6 +181,7 @@ class Recorder(_torch.DispatchMode):
         op, data, own = call.op, any(each.data for each in memories), any(each.own for each in memories)
         written = self._prepare_writes(kind, args, kwargs) if kind.writes else []
         if kind.resizes and memories[0].outside:
+            self.wrote_outside = True
             self._before_write(args[0])
         if kind.reads_values and any(each.blank and each not in written for each in memories):
             self.give_up("a kernel outside torch's operators has filled a tensor", _AS_CUSTOM_OP)
@@ -202,6 +210,7 @@ class Recorder(_torch.DispatchMode):
         memories = [self._memory(tensor, outside=True) for tensor in tensors]
         for tensor, memory in zip(tensors, memories, strict=True):
             if memory.outside:
+                self.wrote_outside = True
                 self._before_write(tensor)
         return memories
 

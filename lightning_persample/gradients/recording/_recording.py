@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from lightning_persample import _torch
 from lightning_persample.data._made_up import Fill, as_given, made_up_tensor, made_up_value
 from lightning_persample.data._micro_batches import is_our_own
 from lightning_persample.data._signature import Field, Signature, Unreadable
+from lightning_persample.gradients._autograd import has_custom_function, nodes_behind
 from lightning_persample.gradients._caller import Caller, Effects
 from lightning_persample.gradients._errors import Obstacle
 from lightning_persample.gradients.forms._precision import squared_norms
@@ -24,6 +25,7 @@ from lightning_persample.gradients.recording._functions import Functions
 from lightning_persample.gradients.recording._proxies import Number, Opaque, Proxy
 from lightning_persample.gradients.recording._recorder import Recorder
 from lightning_persample.gradients.recording._samplers import with_samplers
+from lightning_persample.gradients.recording._script import Differs, Follower, Script, ScriptWriter
 from lightning_persample.gradients.recording._tape import Tape
 from lightning_persample.model._generators import GeneratorStates
 
@@ -69,6 +71,15 @@ class Recording:
     float_reads: dict[float, tuple[int, str]] = field(default_factory=dict)
     python_in_backward: bool = False
     normalized: list[Tensor | None] = field(default_factory=list)
+    script: Script | None = None
+    counts: tuple[int, int] = (0, 0)
+    """Of the changes, and of those from the sample."""
+
+    def for_repeating(self) -> "Recording | None":
+        """What `repeat` needs, with no tensor of this call."""
+        tape = replace(self.tape, outside={})
+        light = Recording(tape, self.forward, self.loss, outputs=self.outputs, script=self.script, counts=self.counts)
+        return None if self.script is None else light
 
     @property
     def reads_numbers(self) -> bool:
@@ -110,41 +121,32 @@ def record(
     measure: bool = False,
     still: bool = False,
     before: Callable[[], None] | None = None,
+    scripted: bool = False,
 ) -> Recording:
     """Run the loss on a made-up unit, and then its backward pass if `backward` says so. An error is kept, not raised.
 
-    `inputs` replace the made-up fields, and `before()` runs first. `Recorder` explains the other arguments.
+    `inputs` replace the made-up fields, `before()` runs first, and with `scripted` it notes a `Script`.
+    `Recorder` explains the other arguments.
     """
     recorder = Recorder(answers, floats, caller.state.before_write, caller.names, still=still)
-    found, tensors = Recording(recorder.tape), list[Tensor]()
-
-    def field(kind: Field, shape: tuple[int, ...]) -> Any:
-        number = len(tensors)
-        tensors.append(made_up_tensor(kind, shape, style.fill, number) if inputs is None else inputs[number].clone())
-        return (
-            Number(recorder, tensors[-1]) if style.opaque and kind.kind in (int, float) else as_given(kind, tensors[-1])
-        )
-
-    def unreadable(what: Unreadable) -> Any:
-        if style.opaque:
-            return Opaque(recorder, what.kind, f"a {what.kind.__name__} of the batch")
-        return made_up_value(what, signature.rows, style.fill)
-
-    batch = signature.build(field, unreadable)
-    placeholder = partial(Opaque, recorder, Opaque, "the value of a metric") if style.opaque else None
+    found = Recording(recorder.tape)
+    tensors = made_up_inputs(signature, style.fill) if inputs is None else [tensor.clone() for tensor in inputs]
+    batch, options = _batch(signature, tensors, style, recorder), {"numbers": style.numbers, "shares": caller.shares}
     try:
-        with caller.calling(watched=True, placeholder=placeholder) as found.effects:
+        with caller.calling(watched=True, placeholder=_placeholder(recorder, style)) as found.effects:
             generators = GeneratorStates()
             recorder.start(tensors, caller.devices)
             recorder.escaped = not style.opaque
-            with ExitStack() as stack:
-                stack.enter_context(with_samplers(caller.objective.model, recorder, found.rules))
-                stack.enter_context(recorder)
-                stack.enter_context(Functions(recorder, numbers=style.numbers, shares=caller.shares))
+            writer = ScriptWriter(recorder, tensors, caller.names, _kinds(caller), **options) if scripted else None
+            samplers = with_samplers(caller.objective.model, recorder, found.rules)
+            with samplers, recorder, writer or Functions(recorder, **options):
                 try:
                     if before is not None:
                         before()
-                    _run(caller, recorder, found, batch, signature.rows, backward, scale, measure)
+                    loss = caller.objective.evaluate(batch, signature.rows)
+                    _note_forward(recorder, found, loss, writer, measure)
+                    if backward(found):
+                        _run_backward(caller, recorder, found, loss, scale, measure)
                 except Exception as error:
                     if isinstance(error, torch.OutOfMemoryError) or is_our_own(error):
                         raise
@@ -157,28 +159,70 @@ def record(
     if (drew or caller.state.drew) and found.obstacle is None:
         found.obstacle = _OTHER_GENERATOR
     found.escaped, found.float_reads, found.normalized = recorder.escaped, recorder.float_reads, recorder.normalized
+    if found.obstacle or found.error or found.float_reads or found.python_in_backward or recorder.wrote_outside:
+        found.script = None
     return found
 
 
-def _run(
-    caller: Caller,
-    recorder: Recorder,
-    found: Recording,
-    batch: Any,
-    rows: int,
-    backward: Callable[[Recording], bool],
-    scale: float,
-    measure: bool,
-) -> None:
-    loss, tape = caller.objective.evaluate(batch, rows), found.tape
+def repeat(caller: Caller, signature: Signature, style: Style, earlier: Recording) -> Recording | None:
+    """Run the loss along the script of an earlier recording. None unless it does just what it did then."""
+    assert earlier.script is not None
+    follower: Any = Follower(earlier.script, len(signature.shapes), caller.names, _kinds(caller))
+    batch = _batch(signature, follower.inputs, style, follower)
+    found = Recording(earlier.tape, earlier.forward, earlier.loss, script=earlier.script)
+    try:
+        with caller.calling(watched=True, placeholder=_placeholder(follower, style)) as found.effects:
+            generators = GeneratorStates()
+            with follower:
+                loss = caller.objective.evaluate(batch, signature.rows)
+            drew = generators.drew_outside_torch()
+        found.tape = replace(earlier.tape, outside=follower.finish())
+        _note_effects(follower, found)
+        same = (None if loss is None else follower.slot_of(loss)) == earlier.loss and not (drew or caller.state.drew)
+    except (Differs, Exception):
+        return None
+    alike = found.outputs == earlier.outputs and found.counts == earlier.counts
+    return found if same and alike else None
+
+
+def _batch(signature: Signature, tensors: Sequence[Tensor], style: Style, recorder: Recorder) -> Any:
+    fields = iter(tensors)
+
+    def field(kind: Field, _: Any) -> Any:
+        is_proxy = style.opaque and kind.kind in (int, float)
+        return Number(recorder, next(fields)) if is_proxy else as_given(kind, next(fields))
+
+    def unreadable(what: Unreadable) -> Any:
+        if style.opaque:
+            return Opaque(recorder, what.kind, f"a {what.kind.__name__} of the batch")
+        return made_up_value(what, signature.rows, style.fill)
+
+    return signature.build(field, unreadable)
+
+
+def _placeholder(recorder: Recorder, style: Style) -> Callable[[], Any] | None:
+    return partial(Opaque, recorder, Opaque, "the value of a metric") if style.opaque else None
+
+
+def _kinds(caller: Caller) -> tuple[str, ...]:
+    return tuple(sorted({device.type for device in caller.devices}))
+
+
+def _note_forward(recorder: Recorder, found: Recording, loss: Tensor | None, writer: Any, measure: bool) -> None:
+    tape, found.script = found.tape, writer and writer.finish(loss)
+    found.python_in_backward = recorder.python_in_backward
     if loss is not None:
         found.loss = recorder.slot_of(loss)
+        with _torch.without_function_modes():
+            found.python_in_backward |= has_custom_function(nodes_behind(loss))
         if measure:
             _measure(found, "", loss)
     found.forward = found.loss, tape.calls.copy(), tape.layouts.copy(), tape.tracked.copy()
-    found.python_in_backward = recorder.python_in_backward
-    if not backward(found):
-        return
+
+
+def _run_backward(
+    caller: Caller, recorder: Recorder, found: Recording, loss: Tensor | None, scale: float, measure: bool
+) -> None:
     gradients: dict[str, list[int]] = {}
 
     def arrived(name: str, gradient: Tensor | None) -> None:
@@ -193,6 +237,8 @@ def _run(
         stack.enter_context(torch.autocast(caller.device.type, enabled=False))
         map_gradient(loss, caller.parameters, partial(_measure, found) if measure else lambda *_: None, scale)
     found.gradients = gradients
+    # A block that is computed again may make constants of its own, which only another backward pass can bring.
+    found.python_in_backward |= any(number >= len(found.forward[2]) for number in found.tape.outside)
 
 
 def _measure(found: Recording, name: str, tensor: Tensor) -> None:
@@ -216,6 +262,7 @@ def _note_effects(recorder: Recorder, found: Recording) -> None:
         read = any(type(each) is float and each in recorder.float_reads for each in change.appended or [change.after])
         if read or any(map(recorder.is_data, tensors)) or any(isinstance(each, Proxy) for each in held.ours):
             found.from_sample.append(change)
+    found.counts = len(found.effects.changes), len(found.from_sample)
 
 
 def agree(one: dict[str, Tensor], other: dict[str, Tensor], tolerance: float) -> bool | None:
