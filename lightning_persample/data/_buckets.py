@@ -87,6 +87,20 @@ class Padding:
             shapes[field][axis] += added.setdefault(group, bucket(length, 1 if large else _SHORTEST) - length)
         return signature._replace(shapes=tuple(map(tuple, shapes)))
 
+    def stretched(
+        self, signature: Signature, tensors: list[Tensor], target: Signature
+    ) -> tuple[Signature, list[Tensor]]:
+        """A made-up unit, repeated or cut to the least lengths that are padded as far as `target`."""
+        tensors, missing = list(tensors), dict[int, int]()
+        for field, axis, _, group in self.axes:
+            length, own = target.shapes[field][axis], tensors[field].shape[axis]
+            shortest = next(
+                (n for n in range(_SHORTEST + 1, length) if bucket(n) >= length), max(min(own, length - 1), 1)
+            )
+            length = max(length - missing.setdefault(group, length - shortest), 1)
+            tensors[field] = tensors[field].index_select(axis, torch.arange(length, device=tensors[field].device) % own)
+        return signature._replace(shapes=tuple(tuple(tensor.shape) for tensor in tensors)), tensors
+
     def padded(self, tensors: Sequence[Tensor], to: Signature, values: dict[int, Any] | None = None) -> list[Tensor]:
         """The fields of a unit, or of a stack of units, padded to this signature."""
         tensors, values = list(tensors), self.values | (values or {})

@@ -25,6 +25,8 @@ class Fill(Enum):
     VARIED = 2
     OTHER = 3
     NEGATIVE = 4
+    TWIN = 6
+    """The first integer is 0, so that even a single label differs from the usual one."""
     HUGE = 5
     """Real numbers in the thousands, of both signs, and zeros or ones."""
 
@@ -43,7 +45,7 @@ def made_up_array(shape: tuple[int, ...], real: bool, fill: Fill, seed: int) -> 
     pattern = _pattern(fill, seed)
     values = pattern[:size] if size <= _PERIOD else np.resize(pattern, size)
     if not real:
-        return (np.abs(values) * 100 % 1 > 0.4).reshape(shape)
+        return ((np.abs(values) * 100 % 1 > 0.4) & (np.arange(size) >= (fill is Fill.TWIN))).reshape(shape)
     return (2e4 * (values + 0.1) * (-1) ** np.arange(size) if fill is Fill.HUGE else values.copy()).reshape(shape)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from lightning_persample import _torch
 from lightning_persample.data._micro_batches import collate
 from lightning_persample.gradients._metrics import metrics_by_sample
 from lightning_persample.gradients._objective import Objective, reports
@@ -42,6 +43,7 @@ class Caller:
         self.names = {id(parameter): name for name, parameter in self.parameters.items()}
         self.devices = {parameter.device for parameter in self.parameters.values()}
         self.device = next(iter(self.parameters.values())).device
+        self.has_hooks = not private and any(map(_torch.has_gradient_hooks, self.parameters.values()))
         self.state = State(_roots(objective), objective.data, secret=private)
         self.inspect: Callable[[Any], None] = lambda call: None
         self.changed = False

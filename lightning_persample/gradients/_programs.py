@@ -13,7 +13,7 @@ from lightning_persample.data._signature import Signature
 from lightning_persample.gradients._caller import Caller
 from lightning_persample.gradients._errors import OUR_LIMIT, Obstacle, users_line
 from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
-from lightning_persample.gradients.recording._doubts import EXTREMES, LADDER, float_obstacle, same_program
+from lightning_persample.gradients.recording._doubts import EXTREMES, LADDER, float_obstacle, ladder_for, same_program
 from lightning_persample.gradients.recording._recording import Recording, Style, agree, made_up_inputs, record, repeat
 from lightning_persample.gradients.replay._program import Program
 from lightning_persample.gradients.replay._replay import Replay, Replayed
@@ -173,7 +173,14 @@ class Programs:
         if obstacle is None and recording.error is not None:
             obstacle, calls, guards = self._blame(signature, recording.error), len(tape.calls), len(tape.answers)
         if obstacle is None and recording.float_reads:
-            obstacle = float_obstacle(self._caller, signature, style, scale, recording, LADDER)
+            obstacle = float_obstacle(
+                self._caller,
+                signature,
+                style,
+                scale,
+                recording,
+                ladder_for(recording) if outline not in self._verdicts else LADDER,
+            )
         if obstacle is None:
             program = Program(tape, recording.gradients or {}, recording.outputs)
             if outline not in self._verdicts:
@@ -199,7 +206,7 @@ class Programs:
         self, signature: Signature, scale: float, recording: Recording, style: Style, program: Program
     ) -> Obstacle | None:
         """The program must give another made-up sample the gradient that the user's code gives it."""
-        caller, fill = self._caller, Fill.OTHER if style.fill is Fill.VARIED else Fill.VARIED
+        caller, fill = self._caller, Fill.VARIED if style.fill is Fill.ZEROS else Fill.TWIN
         twin = record(caller, signature, program.answers, style._replace(fill=fill), scale=scale, measure=True)
         if twin.error is not None:
             return None

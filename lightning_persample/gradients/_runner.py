@@ -15,7 +15,7 @@ from lightning_persample.data._units import Units
 from lightning_persample.gradients._caller import Caller, uncompiled
 from lightning_persample.gradients._errors import OUR_LIMIT, Obstacle
 from lightning_persample.gradients._explain import explanation
-from lightning_persample.gradients._programs import Answers, Bound, Entry, Programs
+from lightning_persample.gradients._programs import Answers, Bound, Programs
 from lightning_persample.gradients._remarks import Remarks
 from lightning_persample.gradients._shapes import Shapes
 from lightning_persample.gradients.forms._basic import Dense
@@ -112,20 +112,23 @@ class Runner:
                 odd += pool
         yield from self._by_loop(odd, scale)
 
-    def _pads_soundly(self, entry: Entry) -> bool:
+    def _pads_soundly(self, bucket: Signature, scale: float) -> bool:
         """Whether a bucket's program may serve the units that are padded to it."""
+        entry = self.programs.get(bucket, (), scale).entry
         if entry.failed and not entry.program.answers:  # as when the bucket is longer than the model takes
             return False
         # Weights that start at zero can hide padding, so the test is repeated at growing gaps.
-        if entry.obstacle or self.shapes.check_padding(self._caller, (entry.outline, self._batches.bit_length() // 2)):
+        if entry.obstacle or self.shapes.is_masked(
+            self._caller, bucket, (entry.outline, self._batches.bit_length() // 2)
+        ):
             return True
         self.remarks.of_padding()
         return False
 
-    def _has_program(self, signature: Signature) -> bool:
+    def _has_program(self, signature: Signature, *, padded: bool = True) -> bool:
         if self.asked != "auto":
             return self.asked == "graph"
-        return not self._caller.private or (not self.unrecordable and self.shapes.is_usual(signature))
+        return not self._caller.private or (not self.unrecordable and self.shapes.is_usual(signature, padded=padded))
 
     def _pays(self, pool: list[Units]) -> bool:
         """Without privacy, a unit that shares its signature with no other is quicker on the loop."""
@@ -135,14 +138,14 @@ class Runner:
     def _pooled(self, pool: list[Units], scale: float) -> Gradients:
         """Units that share a bucket. If that cannot be used, each runs under its own signature."""
         signature = self.shapes.bucket_of(pool[0].signature)
-        if signature is not None and self._pads_soundly(self.programs.get(signature, (), scale).entry):
+        if signature is not None and self._pads_soundly(signature, scale):
             yield from self._replayed(Units.joined([self.shapes.padded(units) for units in pool]), (), {}, scale)
             return
         alike: dict[Signature, list[Units]] = {}
         for units in pool:
             alike.setdefault(units.signature, []).append(units)
         for own, parts in alike.items():
-            if self._has_program(own) and self._pays(parts):
+            if self._has_program(own, padded=signature is None or own == signature) and self._pays(parts):
                 yield from self._replayed(Units.joined(parts), (), {}, scale)
             else:
                 yield from self._by_loop(parts, scale)
@@ -153,14 +156,12 @@ class Runner:
         entry, program = bound.entry, bound.entry.program
         if not caller.private:
             self.remarks.of_loss(caller, entry.outline, self.example, self.max_count)
-        if len(units) > program.most:
-            for piece in torch.arange(len(units)).tensor_split(-(-len(units) // program.most)):
+        replay = Replay(program, bound.outside, caller.device, len(known), draws, caller.state.call)
+        found = None if len(units) > program.most else _attempt(replay, units)
+        if found is None or (isinstance(found, Obstacle) and len(units) > 1):
+            # A unit that fails is found by halving, so that it changes no other's method.
+            for piece in torch.arange(len(units)).tensor_split(max(-(-len(units) // program.most), 2)):
                 yield from self._replayed(units.select(piece.tolist()), known, _of(draws, piece.tolist()), scale)
-            return
-        found = _attempt(Replay(program, bound.outside, caller.device, len(known), draws, caller.state.call), units)
-        if found is None:
-            program.most = len(units) // 2
-            yield from self._replayed(units, known, draws, scale)
             return
         if isinstance(found, Obstacle):
             yield from self._hindered(units, scale, found, first=True)
@@ -295,6 +296,7 @@ def _attempt(replay: Replay, units: Units) -> Replayed | Diverged | Obstacle | N
     except torch.OutOfMemoryError:
         if len(units) == 1:
             raise
+        replay.program.most = len(units) // 2
         return None
     except (RuntimeError, IndexError, ValueError, TypeError) as error:
         return Obstacle(

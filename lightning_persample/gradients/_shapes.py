@@ -12,6 +12,8 @@ from lightning_persample.data._units import Units
 from lightning_persample.gradients._caller import Caller
 from lightning_persample.gradients.recording._doubts import sees_padding
 
+_MOST_VERDICTS = 4096
+
 
 class Shapes:
     """What a few fixed samples show of a dataset's shapes. Both answers then look at the one unit alone."""
@@ -19,12 +21,12 @@ class Shapes:
     def __init__(self) -> None:
         self._padding: Padding | None = None
         self._usual: list[tuple[tuple[int, ...], ...]] = []
-        self._checked: set[Hashable] = set()
-        self.unmasked = False
-        """Whether padding has been found to change a gradient. No unit is padded from then on."""
+        self.other: Signature | None = None
+        """A signature with other shapes than the commonest, if the samples have one."""
+        self._masked: dict[Hashable, bool] = {}
 
     def learn_padding(self, caller: Caller, samples: Sequence[Any]) -> None:
-        if self._padding is None and not (self.unmasked or stacks(caller.objective.collate_fn)):
+        if self._padding is None and not stacks(caller.objective.collate_fn):
             self._padding = Padding.learn(caller.collate, samples)
 
     def learn(self, caller: Caller, samples: Sequence[Any]) -> tuple[Signature, Any]:
@@ -32,9 +34,11 @@ class Shapes:
         self._padding = None
         self.learn_padding(caller, samples)
         signatures = [taken_apart(caller.collate([sample]), 1)[0] for sample in samples]
-        counts = Counter(each.shapes for each in signatures)
+        counts, whole = Counter(each.shapes for each in signatures), Counter(signatures)
         self._usual = [shapes for shapes, count in counts.items() if count > 1 or len(samples) == 1]
-        place = next(place for place, each in enumerate(signatures) if counts[each.shapes] == max(counts.values()))
+        place = max(range(len(samples)), key=lambda place: (whole[signatures[place]], counts[signatures[place].shapes]))
+        others = (each for each in signatures if each.shapes != signatures[place].shapes)
+        self.other = next(others, None)
         return signatures[place], samples[place]
 
     def bucket_of(self, signature: Signature) -> Signature | None:
@@ -46,9 +50,9 @@ class Shapes:
             return units
         return replace(units, signature=target, tensors=self._padding.padded(units.tensors, target))
 
-    def is_usual(self, signature: Signature) -> bool:
+    def is_usual(self, signature: Signature, *, padded: bool = True) -> bool:
         """False for units whose shapes hardly ever repeat, such as bags and graphs. A group may have more rows."""
-        if signature.shapes in self._usual or self.bucket_of(signature) is not None:
+        if signature.shapes in self._usual or (padded and self.bucket_of(signature) is not None):
             return True
         return signature.rows > 1 and any(
             [*map(len, shapes)] == [*map(len, signature.shapes)]
@@ -60,10 +64,10 @@ class Shapes:
             for shapes in self._usual
         )
 
-    def check_padding(self, caller: Caller, occasion: Hashable) -> bool:
-        """Test once for each `occasion` that padding is masked, and return whether it still is."""
-        if self._padding is not None and occasion not in self._checked:
-            self._checked.add(occasion)
-            if sees_padding(caller, self._padding):
-                self._padding, self.unmasked = None, True
-        return not self.unmasked
+    def is_masked(self, caller: Caller, bucket: Signature, occasion: Hashable) -> bool:
+        """Whether padding to this bucket leaves a gradient as it is. That is tested once for each `occasion`."""
+        if (key := (bucket.shapes, occasion)) not in self._masked:
+            if len(self._masked) > _MOST_VERDICTS:
+                self._masked.clear()
+            self._masked[key] = self._padding is not None and not sees_padding(caller, self._padding, bucket)
+        return self._masked[key]

@@ -9,12 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
+_TWISTER_WORDS = 624
+GLOBAL_WORDS = 3 * _TWISTER_WORDS + 2
+# Where the Mersenne Twister's words begin in torch.get_rng_state(), in units of 64 bits.
+_TORCH_WORDS_OFFSET = 3
+
 
 class GeneratorStates:
     """Those of torch, NumPy and `random`, and of torch on some accelerators, at one moment."""
 
     def __init__(self, devices: Iterable[torch.device] = ()) -> None:
-        self._torch = torch.get_rng_state()
+        self._torch, self._seed = torch.get_rng_state(), torch.initial_seed()
         self._python, self._numpy = _outside_torch()
         self._devices = {
             device: torch.get_device_module(device).get_rng_state(device)
@@ -46,6 +51,10 @@ class GeneratorStates:
         states = numpy["state"].values(), self._numpy["state"].values()
         return python != self._python or not all(map(np.array_equal, *states))
 
+    def may_be_seeded(self) -> bool:
+        """Whether torch's seed has been set since. For NumPy and `random` that cannot be told from a draw."""
+        return torch.initial_seed() != self._seed or self.drew_outside_torch()
+
     def drew(self) -> bool:
         """Whether any generator on the host has drawn since."""
         return not torch.equal(torch.get_rng_state(), self._torch) or self.drew_outside_torch()
@@ -53,6 +62,18 @@ class GeneratorStates:
 
 def _outside_torch() -> tuple[Any, Any]:
     return random.getstate(), np.random.get_state(legacy=False)
+
+
+def reseed_global_generators(words: np.ndarray) -> None:
+    """Set the whole state of the torch, NumPy and `random` generators from `GLOBAL_WORDS` 32-bit integers."""
+    for_torch, for_numpy, for_python = words[2:].reshape(3, -1)
+    # The seed in this state is readable through torch.initial_seed(), and says nothing about the words.
+    seed = int(words[0]) << 31 | int(words[1]) >> 1
+    state = torch.Generator().manual_seed(seed).get_state()
+    state.numpy().view(np.uint64)[_TORCH_WORDS_OFFSET:][:_TWISTER_WORDS] = for_torch
+    torch.set_rng_state(state)
+    np.random.seed(for_numpy)
+    random.setstate((3, (*for_python.tolist(), _TWISTER_WORDS), None))
 
 
 def read_generator(generator: Any) -> bytes:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from lightning_persample._errors import PrivacyError
 
-class PrivacyError(RuntimeError):
-    """The guarantee cannot be kept in this set-up. The message names the cause and the way out."""
+__all__ = ["PrivacyError", "refuse", "some"]
 
 
 def refuse(problems: Sequence[str]) -> None:

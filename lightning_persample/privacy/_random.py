@@ -14,15 +14,14 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
 
+from lightning_persample.model._generators import GLOBAL_WORDS, reseed_global_generators
+
 T = TypeVar("T")
 
 _KEY_BYTES = 16
 _BLOCK_BYTES = 16
 _ZEROS = memoryview(bytes(1 << 22))
 _MOST_AHEAD = 1 << 27  # words, or 1 GiB of pinned memory
-_TWISTER_WORDS = 624
-# Where the Mersenne Twister's words begin in torch.get_rng_state(), in units of 64 bits.
-_TORCH_WORDS_OFFSET = 3
 
 
 class Stream:
@@ -101,16 +100,8 @@ class Randomness:
         way, and so move the sum by more than the bound. Seeding is not enough: torch keeps 32 bits of a seed.
         """
         stream = self.stream(purpose, step)
-        seed, device_seed, offset = stream.integers(3).tolist()
-        for_torch, for_numpy, for_python = stream.take(3 * 4 * _TWISTER_WORDS).view(np.uint32).reshape(3, -1)
-
-        # The seed in this state is readable through torch.initial_seed(), and says nothing about the words.
-        state = torch.Generator().manual_seed(seed >> 1).get_state()
-        state.numpy().view(np.uint64)[_TORCH_WORDS_OFFSET:][:_TWISTER_WORDS] = for_torch
-        torch.set_rng_state(state)
-        np.random.seed(for_numpy)
-        random.setstate((3, (*for_python.tolist(), _TWISTER_WORDS), None))
-
+        device_seed, offset = stream.integers(2).tolist()
+        reseed_global_generators(stream.take(4 * GLOBAL_WORDS).view(np.uint32))
         if device is not None and device.type != "cpu":
             generator = keyed_generator(device, device_seed, offset)
             torch.get_device_module(device).set_rng_state(generator.get_state(), device)

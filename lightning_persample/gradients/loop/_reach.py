@@ -1,10 +1,12 @@
 """Finding the Python state that some code can reach: attributes, containers, closures, classes and globals."""
 
+import gc
 import random
 import sys
 import sysconfig
+import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import chain
@@ -12,6 +14,7 @@ from types import (
     BuiltinMethodType,
     CellType,
     CodeType,
+    FrameType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
@@ -26,8 +29,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 
-MOST_ITEMS = 10_000
-"""A container with more is put back itself, but its items are taken for data and are not entered."""
+from lightning_persample import _torch
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 _GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
@@ -38,11 +40,19 @@ _LIGHTNING = frozenset({"lightning", "pytorch_lightning", "lightning_fabric"})
 _NEVER_USERS = _LIGHTNING | {_OURS, "torch", "torchmetrics", "transformers", "peft", "trl", "builtins", "functools"}
 # Other threads write to the objects of these packages.
 _SERVICES = frozenset(
-    "_pytest asyncio concurrent importlib IPython ipykernel logging mlflow multiprocessing queue rich tensorboard "
+    "_io _pytest _queue _thread asyncio concurrent importlib IPython ipykernel logging mlflow multiprocessing queue rich tensorboard "
     "threading tqdm wandb zmq".split()
 )
 _LIBRARY_DEPTH = 3  # How many objects of libraries are entered one after the other.
 _PLAIN_DICTS = (dict, OrderedDict)
+LARGE = 1000
+"""A container with more items is compared as a whole, and is left alone if it is a library's, such as a vocabulary."""
+# What Lightning calls in a step, and what leads on from a module.
+_ENTRIES = frozenset(
+    "training_step forward on_before_batch_transfer transfer_batch_to_device on_after_batch_transfer modules "
+    "parameters buffers forward_hooks forward_pre_hooks".split()
+)
+_ANY_NAME = frozenset({"getattr", "vars", "__dict__", "globals", "eval"})
 
 _Visitor = Callable[["_Walk", Any], Iterable[Any] | None]
 
@@ -59,6 +69,7 @@ class Reach:
     tensors: list[Tensor] = field(default_factory=list)
     arrays: list[np.ndarray] = field(default_factory=list)
     generators: list[Any] = field(default_factory=list)
+    iterators: list[Any] = field(default_factory=list)
     caches: list[Any] = field(default_factory=list)
     metrics: list[Metric] = field(default_factory=list)
     ours: list[Any] = field(default_factory=list)
@@ -68,10 +79,13 @@ class Reach:
 
 
 def reach(roots: Iterable[Any], without: Iterable[Any] = ()) -> Reach:
-    """All that `roots` lead to, other than by way of an object in `without`."""
+    """All that `roots` lead to, other than by way of an object in `without`.
+
+    Globals, and the attributes of datasets and of Lightning's objects, count only if some code on the way names them.
+    """
     roots = list(roots)
     walk = _Walk(frozenset(filter(None, map(_package_of_root, roots))) - _NEVER_USERS)
-    walk.seen.update(map(id, without))
+    walk.seen.update(id(each) for each in without if not isinstance(each, Dataset))
     walk.run(roots)
     return walk.found
 
@@ -90,7 +104,10 @@ def _is_installed(module: str) -> bool:
 
 @lru_cache(4096)
 def _names_in(code: CodeType) -> frozenset[str]:
-    return frozenset(code.co_names).union(*(_names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
+    texts = (each for each in code.co_consts if type(each) is str)  # for getattr
+    return frozenset((*code.co_names, *texts)).union(
+        *(_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    )
 
 
 class _Walk:
@@ -101,6 +118,7 @@ class _Walk:
         self._deeper: list[Any] = []
         self._own: list[Any] = []
         self._depth = 0
+        self._names, self._waiting = set(_ENTRIES), dict[str, list[Any]]()
 
     def run(self, roots: list[Any]) -> None:
         """Breadth first, by the number of libraries' objects on the way. An object of the user's starts it anew."""
@@ -120,16 +138,20 @@ class _Walk:
                 if inside := visitor(self, value):
                     level += inside
 
-    def _object(self, value: Any, items: _Visitor, slots: list[str], own: bool, lightning: bool) -> Any:
-        # A Trainer is entered for its callbacks and its data module. Its loops and its loggers are not state.
-        if not own and self._depth >= (1 if lightning else _LIBRARY_DEPTH):
+    def _object(self, value: Any, items: _Visitor, slots: list[str], own: bool, by_name: bool) -> Any:
+        if not own and self._depth >= _LIBRARY_DEPTH:
             return items(self, value)
         inside = self._own if own else self._deeper
-        if isinstance(attributes := getattr(value, "__dict__", None), dict) and id(attributes) not in self.seen:
+        attributes = getattr(value, "__dict__", None)
+        if isinstance(attributes, dict) and id(attributes) not in self.seen:
             self.seen.add(id(attributes))
             self.found.owners[id(attributes)] = value
-            held = self._dict(attributes) or ()
-            inside += () if issubclass(type(value), Dataset) else held
+            self.found.dicts.append(attributes)
+            inside += self._named(attributes) if by_name else attributes.values()
+        elif attributes is None and not slots and items is _nothing:  # It is written in C, as a data frame's parts are.
+            inside += gc.get_referents(value)
+            if hasattr(type(value), "__next__"):
+                self.found.iterators.append(value)
         if own:
             inside.append(type(value))
             if Metric in type(value).__mro__:
@@ -139,20 +161,47 @@ class _Walk:
             inside.append(getattr(value, name, None))
         return items(self, value)
 
+    def _named(self, table: Mapping[str, Any]) -> Iterable[Any]:
+        """The values whose names some code has used. The others wait for that."""
+        if not self._names.isdisjoint(_ANY_NAME):
+            return table.values()
+        named = []
+        for name, value in table.items():
+            if type(value) not in _ATOMS:
+                bare = name.strip("_")
+                (named if bare in self._names else self._waiting.setdefault(bare, [])).append(value)
+        return named
+
+    def _use(self, names: frozenset[str]) -> None:
+        new = {name.strip("_") for name in names} - self._names | (names & _ANY_NAME)
+        self._names |= new
+        for name in list(self._waiting) if not new.isdisjoint(_ANY_NAME) else new & self._waiting.keys():
+            self._own += self._waiting.pop(name)
+
     def _dict(self, table: dict[Any, Any]) -> Iterable[Any] | None:
-        self.found.dicts.append(table)
-        return dict.values(table) if 0 < dict.__len__(table) <= MOST_ITEMS else None
+        return self._container(table, dict.values(table), self.found.dicts)
 
     def _sequence(self, items: Any) -> Iterable[Any] | None:
-        self.found.sequences.append(items)
-        return items if len(items) <= MOST_ITEMS else None
+        return self._container(items, items, self.found.sequences)
+
+    def _container(self, container: Any, items: Any, kind: list[Any]) -> Iterable[Any] | None:
+        large = len(items) > LARGE
+        if not (large and self._depth):
+            kind.append(container)
+            return None if large and _ATOMS.issuperset(map(type, items)) else items
+        return None
+
+    def _tensor(self, tensor: Tensor) -> Iterable[Any]:
+        self.found.tensors.append(tensor)
+        return () if _torch.has_own_dispatch(tensor) else (vars(tensor),)
 
     def _class(self, kind: type) -> None:
         for base in kind.__mro__:
             if (base is kind or id(base) not in self.seen) and _is_users(self._packages, base.__module__):
                 self.seen.add(id(base))
                 self.found.classes.append(base)
-                self._own += [value for name, value in vars(base).items() if name[:2] != "__" or callable(value)]
+                own = {name: value for name, value in vars(base).items() if name[:2] != "__" or callable(value)}
+                self._own += self._named(own) if _goes_by_name(kind) else own.values()
 
     def _function(self, function: FunctionType) -> Iterable[Any]:
         inside: list[Any] = []
@@ -165,6 +214,7 @@ class _Walk:
         if not _is_users(self._packages, (scope := function.__globals__).get("__name__", "__main__")):
             return inside
         names = _names_in(function.__code__)
+        self._use(names)
         self._globals(scope)
         named = scope.values() if "globals" in names else map(scope.get, names)
         imported = [sys.modules[name] for name in names if name in sys.modules]
@@ -191,9 +241,9 @@ class _Walk:
 def _visitor(kind: type, packages: frozenset[str]) -> _Visitor:
     """What notes an object of this type, and gives the objects inside it."""
     simple: dict[Any, _Visitor] = {
-        Tensor: lambda walk, tensor: walk.found.tensors.append(tensor),
+        Tensor: _Walk._tensor,
         np.ndarray: lambda walk, array: walk.found.arrays.append(array),
-        (random.SystemRandom, DataLoader): _nothing,
+        (random.SystemRandom, DataLoader, CodeType, FrameType, weakref.ref): _nothing,
         _GENERATORS: lambda walk, generator: walk.found.generators.append(generator),
         FunctionType: _Walk._function,
         MethodType: lambda _, method: (method.__self__, method.__func__),
@@ -210,19 +260,26 @@ def _visitor(kind: type, packages: frozenset[str]) -> _Visitor:
     containers: dict[Any, _Visitor] = {
         dict: _Walk._dict,
         (list, set, deque, bytearray): _Walk._sequence,
-        (tuple, frozenset): lambda _, items: items if len(items) <= MOST_ITEMS else None,
+        (tuple, frozenset): lambda walk, items: walk._container(items, items, []),
     }
     items = next((visitor for base, visitor in containers.items() if issubclass(kind, base)), _nothing)
     package = str(kind.__module__).partition(".")[0]
     if package in ("builtins", "collections") and items is not _nothing:
         return items
-    if package in _SERVICES:
+    if package in _SERVICES or (package in _LIGHTNING and ".loggers" in kind.__module__):
         return _nothing
     if package == _OURS and not issubclass(kind, nn.Module):
         return lambda walk, value: walk.found.ours.append(value)
     slots = [name for base in kind.__mro__ if "__slots__" in vars(base) for name in _members(base)]
     own = _is_users(packages, kind.__module__) or issubclass(kind, nn.Module)
-    return partial(_Walk._object, items=items, slots=slots, own=own, lightning=package in _LIGHTNING)
+    return partial(_Walk._object, items=items, slots=slots, own=own, by_name=_goes_by_name(kind))
+
+
+def _goes_by_name(kind: type) -> bool:
+    """Such objects hold the data and the whole run, of which a step uses little."""
+    return issubclass(kind, Dataset) or any(
+        str(each.__module__).partition(".")[0] in _LIGHTNING for each in kind.__mro__
+    )
 
 
 @lru_cache(4096)

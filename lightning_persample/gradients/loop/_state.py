@@ -3,6 +3,8 @@
 It looks at the write and not at its effect, so no rare value gets past it.
 """
 
+import copy
+import warnings
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,18 +13,29 @@ from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_persample import _torch
+from lightning_persample._errors import PrivacyError
 from lightning_persample.gradients.loop._changes import CONTENTS, Change
-from lightning_persample.gradients.loop._reach import MISSING, reach, read_slot
-from lightning_persample.model._generators import read_generator, reseed_generator, write_generator
+from lightning_persample.gradients.loop._iterators import place_of, same_place
+from lightning_persample.gradients.loop._reach import LARGE, MISSING, reach, read_slot
+from lightning_persample.model._generators import (
+    GLOBAL_WORDS,
+    GeneratorStates,
+    read_generator,
+    reseed_generator,
+    reseed_global_generators,
+    write_generator,
+)
 
 LARGEST_ARRAY = 2**18
 """The most elements of a NumPy array that is copied. A larger one is made read-only."""
 _MOST_COPIED, _MOST_COPIED_BYTES = 512, 2**23
+_SMALL = 2**16
 _TENSOR_ATTRIBUTES = ("grad", "requires_grad")
 _tensor_attributes = attrgetter(*_TENSOR_ATTRIBUTES)
 
@@ -30,14 +43,22 @@ _tensor_attributes = attrgetter(*_TENSOR_ATTRIBUTES)
 class State:
     """What some code can reach, as it is now. It is valid until anything but a `call` changes it.
 
-    With `secret`, each call finds the code's own random generators seeded anew from torch's global one.
+    With `secret`, each call finds the code's own random generators seeded anew from torch's global one, and no
+    seed that an earlier call has set. A call that moves an iterator on is then refused.
     """
 
     def __init__(self, roots: Iterable[Any], without: Iterable[Any] = (), *, secret: bool = False) -> None:
         self._secret = secret
+        self._secret_words = torch.randint(2**32, (8,), device="cpu") if secret else None
         self.reach = found = reach(roots, without)
         self._empty = [holder for holder in chain(found.dicts, found.sequences) if not holder]
-        self._dicts, self._sequences = list(filter(None, found.dicts)), list(filter(None, found.sequences))
+        self._dicts, self._sequences = (
+            [h for h in each if 0 < len(h) <= LARGE] for each in (found.dicts, found.sequences)
+        )
+        self._large_ones = [
+            (each, copy.copy(each)) for each in chain(found.dicts, found.sequences) if len(each) > LARGE
+        ]
+        self._places = list(map(place_of, found.iterators))
         self._tables: list[Any] = [*self._dicts, *map(vars, found.classes)]
         self._tensors = [tensor for tensor in found.tensors if _is_plain(tensor)]
         self._leaves = [tensor for tensor in found.tensors if tensor.is_leaf and not is_lazy(tensor)]
@@ -66,10 +87,11 @@ class State:
         versions = list(map(_torch.version_of, copied))
         for generator in self.reach.generators if self._secret and real else ():
             reseed_generator(generator)
+        generators = GeneratorStates() if self._secret and real else None
         try:
             for array in reversed(locked):
                 array.flags.writeable = False
-            with nullcontext() if complete else _WriteWatch(self):
+            with nullcontext() if complete else _WriteWatch(self), _quietly() if locked else nullcontext():
                 yield changes
         finally:
             for array in locked:
@@ -80,6 +102,11 @@ class State:
             if copied:
                 self._copy_back(versions, changes)
             self._undo(changes, keep_draws=real and not self._secret)
+        if self._secret:
+            self._refuse_iterators()
+        if generators is not None and generators.may_be_seeded():
+            torch.manual_seed(int(self._secret_source.integers(2**63)))  # This reaches the accelerators too.
+            reseed_global_generators(self._secret_source.integers(2**32, size=GLOBAL_WORDS, dtype=np.uint32))
 
     @contextmanager
     def generators_put_back(self) -> Iterator[None]:
@@ -121,6 +148,19 @@ class State:
                 return self._name(Change(holder, name, None, None)) if named else str(name)
         return f"a {type(change.holder).__name__}"
 
+    @cached_property
+    def _secret_source(self) -> np.random.Generator:
+        return np.random.default_rng(self._secret_words.tolist())  # type: ignore[union-attr]
+
+    def _refuse_iterators(self) -> None:
+        for iterator, place in zip(self.reach.iterators, self._places, strict=True):
+            if not same_place(place, place_of(iterator)):
+                raise PrivacyError(
+                    f"The loss or the collate function takes the next item of an iterator ({type(iterator).__name__}), "
+                    "which cannot be put back, so what a sample gets depends on the samples before it. Take the item "
+                    "between steps, as in on_train_batch_start, or choose it with torch.randint."
+                )
+
     def _look(self) -> tuple[list[int], list[Any]]:
         """All lengths, and all keys, values and items in one list. This runs after every call, so it loops in C."""
         holders = [*self._tables, *self._sequences]
@@ -136,11 +176,17 @@ class State:
             for holder in filter(None, self._empty):
                 changes += _differences(holder, {}) if isinstance(holder, dict) else [_refilled(holder, [])]
                 holder.clear()
+        for holder, kept in self._large_ones:
+            if not _equal(holder, kept):
+                found = _differences(holder, kept) if isinstance(holder, dict) else [_refilled(holder, list(kept))]
+                for change in found:
+                    change.undo()
+                changes += found
         if self._written or list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
             self._undo_tensors(changes)
-        for array, copy, contents in self._arrays:
+        for array, kept, contents in self._arrays:
             if array.tobytes() != contents:
-                changes.append(Change(array, CONTENTS, copy, array.copy()))
+                changes.append(Change(array, CONTENTS, kept, array.copy()))
                 changes[-1].undo()
         now = list(map(read_generator, self.reach.generators))
         self.drew = now != self._generators
@@ -182,9 +228,9 @@ class State:
             for tensor, alias in zip(self._tensors, self._aliases, strict=True)
             if _torch.storage_id(alias) in storages or (tensor.numel() and not tensor.is_set_to(alias))
         ]
-        for alias, copy in reversed(written):
+        for alias, kept in reversed(written):
             with torch.inference_mode(alias.is_inference()):
-                alias.data.copy_(copy)
+                alias.data.copy_(kept)
         for tensor, alias, after in affected:
             if not tensor.is_set_to(alias):
                 tensor.data = alias
@@ -194,18 +240,21 @@ class State:
     @cached_property
     def _copies(self) -> tuple[list[Tensor], list[Tensor], bool]:
         """A few small tensors are copied back after every call, which costs less than watching each operator."""
-        if len(self._tensors) > _MOST_COPIED or sum(tensor.nbytes for tensor in self._tensors) > _MOST_COPIED_BYTES:
-            return [], [], False
-        tensors = [t for t in self._tensors if t.numel() and 0 not in t.stride() and not t.is_inference()]
+        complete = (
+            len(self._tensors) <= _MOST_COPIED and sum(each.nbytes for each in self._tensors) <= _MOST_COPIED_BYTES
+        )
+        # Where the rest is watched, small tensors are copied even so, as NumPy may write to them unseen.
+        few = self._tensors if complete else [t for t in self._tensors if type(t) is Tensor and t.numel() <= _SMALL]
+        tensors = [t for t in few[:_MOST_COPIED] if t.numel() and 0 not in t.stride() and not t.is_inference()]
         self._targets = [tensor.data for tensor in tensors]
-        return tensors, [target.clone() for target in self._targets], True
+        return tensors, [target.clone() for target in self._targets], complete
 
     def _copy_back(self, versions: list[int], changes: list[Change]) -> None:
         tensors, copies, _ = self._copies
         if (now := list(map(_torch.version_of, tensors))) != versions:
-            for tensor, copy, before, after in zip(tensors, copies, versions, now, strict=True):
+            for tensor, kept, before, after in zip(tensors, copies, versions, now, strict=True):
                 if before != after:
-                    changes.append(Change(tensor, CONTENTS, copy, tensor.detach().clone()))
+                    changes.append(Change(tensor, CONTENTS, kept, tensor.detach().clone()))
         _torch.copy_each(self._targets, copies)
 
     @cached_property
@@ -231,6 +280,21 @@ def _is_plain(tensor: Tensor) -> bool:
     if not ordinary or tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
         return False
     return tensor.untyped_storage().nbytes() > 0 or not tensor.numel()  # FSDP frees the memory of gathered weights.
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        yield
+
+
+def _equal(one: Any, other: Any) -> bool:
+    """Items that are the same object are not compared, so this is quick unless something has changed."""
+    try:
+        return bool(one == other)
+    except (RuntimeError, ValueError, TypeError):  # A tensor or an array has been replaced.
+        return False
 
 
 def _same(now: Any, before: list[Any]) -> bool:

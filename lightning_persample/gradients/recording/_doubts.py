@@ -17,6 +17,8 @@ from lightning_persample.gradients.recording._tape import operands
 
 EXTREMES = (1e30, -1e30, 1e-30)
 LADDER = (*EXTREMES, math.nan, math.inf, 0.0, 1e-3, 0.1, 0.3, 1.0, 2.0, 5.0, 20.0, 100.0, 1e4, -0.1, -2.0, -100.0)
+# A label or an age is compared with thresholds of any kind, where a loss is mostly tested for being large.
+FINE_LADDER = (*LADDER, *map(float, range(-2, 11)), *(1.25**power for power in range(-20, 42)))
 _JUNK = 7.0
 
 
@@ -41,13 +43,23 @@ def same_program(one: Recording, other: Recording) -> bool:
     )
 
 
+def ladder_for(recording: Recording) -> Sequence[float]:
+    """The fine one if some float comes from the sample alone, with no weight in it."""
+    tape = recording.tape
+    for number, _ in recording.float_reads.values():
+        used = {each for position in tape.needed([number], checks=False) for each in operands(tape.calls[position])}
+        if used.isdisjoint(tape.outside):
+            return FINE_LADDER
+    return LADDER
+
+
 def float_obstacle(
     caller: Caller, signature: Signature, style: Style, scale: float, recording: Recording, values: Sequence[float]
 ) -> Obstacle | None:
     """A float that Python has taken is inert if the program is the same for each of these answers."""
 
     def answer(value: float, read: int) -> float:
-        return value * (1 + (read + 1) * (-1) ** (read + values.index(value)) / (8 + 2 * read))
+        return value * (1 + read * (-1) ** (read + values.index(value)) / (8 + 2 * read))
 
     for value in values:
         floats, backward = partial(answer, value), lambda found: found.python_in_backward
@@ -60,21 +72,21 @@ def float_obstacle(
     return None
 
 
-def sees_padding(caller: Caller, padding: Padding) -> bool:
-    """False only if made-up samples of both signs get the same gradient with padding, without, and with junk in it."""
+def sees_padding(caller: Caller, padding: Padding, target: Signature) -> bool:
+    """False only if made-up samples of both signs get the same gradient padded to `target`, unpadded, and with junk."""
     verdicts, earlier = [], list[torch.Tensor]()
+    measured = partial(record, caller, floats=None, measure=True, still=True)
     for fill in Fill.USUAL, Fill.NEGATIVE:
         signature, inputs = taken_apart(caller.collate([made_up_sample(padding.short, fill)]), 1)
-        if signature.structure != padding.structure or (target := padding.bucket_of(signature)) is None:
+        if signature.structure != padding.structure:
             return True
-        target = padding.target if target == signature else target
+        signature, inputs = padding.stretched(signature, inputs, target)
+        padded_to = padding.bucket_of(signature) or signature
         data = zip(earlier, inputs, strict=False)
         junk = {field: _JUNK for field, (a, b) in enumerate(data) if a.is_floating_point() and not torch.equal(a, b)}
-        alone, earlier = record(caller, signature, inputs=inputs, floats=None, measure=True, still=True), inputs
+        alone, earlier = measured(signature, inputs=inputs), inputs
         for values in {}, *([junk] if junk.keys() & padding.values.keys() else []):
-            padded = record(
-                caller, target, inputs=padding.padded(inputs, target, values), floats=None, measure=True, still=True
-            )
+            padded = measured(padded_to, inputs=padding.padded(inputs, padded_to, values))
             if alone.error is None and padded.error is None:
                 verdicts.append(agree(alone.measures, padded.measures, alone.tolerance / 4))
     return False in verdicts or True not in verdicts

@@ -1,5 +1,6 @@
 """The function mode beside the recorder: reads that never reach the dispatcher, and functions that record badly."""
 
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ from lightning_persample.gradients.recording._tape import batch_mean
 _READS: dict[Any, Callable[[Recorder, Tensor], Any]] = {
     Tensor.__bool__: lambda recorder, x: recorder.read(x if x.dtype == torch.bool else x != 0),
     Tensor.__int__: lambda recorder, x: recorder.read(x.long()),
+    Tensor.__index__: lambda recorder, x: operator.index(recorder.read(x)),
     Tensor.__float__: lambda recorder, x: float(recorder.read(x)),
 }
 _TEXTS = (Tensor.__repr__, Tensor.__format__)
@@ -25,7 +27,7 @@ _BY_ADDRESS = (
     *(Tensor.apply_, Tensor.map_, Tensor.__cuda_array_interface__.__get__),
 )
 _ESCAPES = {*_BY_ADDRESS, Tensor.tolist, Tensor.__reduce_ex__}
-_BY_LENGTHS = {_torch.pack_sequence, torch.ctc_loss, F.ctc_loss}
+_BY_LENGTHS = {_torch.pack_sequence, torch.ctc_loss, F.ctc_loss, torch.tensor_split, Tensor.tensor_split}
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _HOOKS = {Tensor.register_hook, Tensor.grad_fn.__get__, Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined, union-attr]
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
@@ -75,11 +77,13 @@ class Functions(TorchFunctionMode):
             name = getattr(function, "__name__", "")
             self._recorder.give_up(f"the values of a sample's tensor leave torch, through {name}()", _IN_TORCH)
         elif function in _BY_ADDRESS:
+            if function in (Tensor.numpy, Tensor.__array__):
+                self._recorder.lend(tensor)
             self._recorder.forget(tensor)
         return function(tensor, *args, **kwargs)
 
     def _by_lengths(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        lengths = args[1:2] if function is _torch.pack_sequence else [*args[2:4], *kwargs.values()]
+        lengths = [*(args[2:4] if function in (torch.ctc_loss, F.ctc_loss) else args[1:2]), *kwargs.values()]
         self._recorder.shared_reads += 1
         if any(map(self._recorder.is_own, lengths)):
             self._recorder.give_up(f"{function.__name__} reads the sample's lengths", "Use a mask in their place.")

@@ -89,6 +89,8 @@ class Number(Proxy):
         return float(self.value())
 
     def __hash__(self) -> int:
+        if self._kind is float:
+            self._recorder.give_up("a float that was read from the sample serves as a key", KEEP_AS_TENSOR)
         return hash(self.value())
 
     def __format__(self, style: str) -> str:

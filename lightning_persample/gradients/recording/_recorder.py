@@ -69,6 +69,8 @@ class Recorder(_torch.DispatchMode):
         self.float_reads: dict[float, tuple[int, str]] = {}
         """By the answer that Python got, each float's slot and the user's line."""
         self.python_in_backward = self.wrote_outside = False
+        self.failure: Exception | None = None
+        """What an operator has raised on the made-up values. The step may have caught it."""
         self.shared_reads = 0
         """How often a number or a shape has followed from values that are not the sample's."""
         self.normalized: list[Tensor | None] = []
@@ -121,6 +123,12 @@ class Recorder(_torch.DispatchMode):
         if (memory := self.known(tensor)) is not None and not memory.outside:
             del self._memories[_torch.storage_id(tensor)]  # type: ignore[arg-type]
 
+    def lend(self, tensor: Tensor) -> None:
+        """NumPy gets this tensor's memory, and may write to it."""
+        if (memory := self.known(tensor)) is None or memory.outside:
+            with _torch.without_dispatch_modes():
+                self._before_write(tensor)
+
     def rebound(self) -> None:
         """Some tensor is about to be given other memory, as by `x.data = y`."""
         self._by_id.clear()
@@ -155,6 +163,8 @@ class Recorder(_torch.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """This runs for each operator in every step, so the common case is kept short."""
         kind, memories = TRAITS.get(id(op)) or TRAITS.setdefault(id(op), Traits(op)), list[Memory]()
+        if kind.only_measures:
+            return op(*args, **kwargs or {})
         with _torch.without_function_modes():
             if kind.with_fixed_shapes is not None and any(map(self.is_own, _tensors(args))):
                 with self:
@@ -169,9 +179,13 @@ class Recorder(_torch.DispatchMode):
                 self.shared_reads += not kind.indexes or any(each.dtype == torch.bool for each in _tensors(args[1:2]))
             if own and kind.in_range is not None:
                 args = kind.in_range(*args)
-            if blank or not kind.plain:
-                return self._run_with_care(kind, args, kwargs or {}, Call(op, template, keywords, []), memories)
-            result = op(*args, **kwargs) if kwargs else op(*args)
+            try:
+                if blank or not kind.plain:
+                    return self._run_with_care(kind, args, kwargs or {}, Call(op, template, keywords, []), memories)
+                result = op(*args, **kwargs) if kwargs else op(*args)
+            except Exception as error:
+                self.failure = error if own else self.failure
+                raise
             self.tape.calls.append(Call(op, template, keywords, self._results(result, data, own, kind.leaves_blank)))
             return result
 
@@ -264,6 +278,8 @@ class Recorder(_torch.DispatchMode):
             elif kind is Tensor or isinstance(value, Tensor):
                 template.append(self._operand(value, memories))
                 self.tape.tracked.append(value.requires_grad and self._names.get(id(value), True))
+            elif kind is torch.ScriptObject:
+                self.give_up("an operator takes a TorchScript object", _BY_TORCH)
             else:
                 template.append(value)
         return template

@@ -16,7 +16,7 @@ from lightning_persample.data._micro_batches import is_our_own
 from lightning_persample.data._signature import Field, Signature, Unreadable
 from lightning_persample.gradients._autograd import has_custom_function, nodes_behind
 from lightning_persample.gradients._caller import Caller, Effects
-from lightning_persample.gradients._errors import Obstacle
+from lightning_persample.gradients._errors import Obstacle, users_line
 from lightning_persample.gradients.forms._precision import squared_norms
 from lightning_persample.gradients.loop._backward import map_gradient
 from lightning_persample.gradients.loop._changes import Change
@@ -129,7 +129,7 @@ def record(
     `Recorder` explains the other arguments.
     """
     recorder = Recorder(answers, floats, caller.state.before_write, caller.names, still=still)
-    found = Recording(recorder.tape)
+    found = Recording(recorder.tape, python_in_backward=caller.has_hooks)
     tensors = made_up_inputs(signature, style.fill) if inputs is None else [tensor.clone() for tensor in inputs]
     batch, options = _batch(signature, tensors, style, recorder), {"numbers": style.numbers, "shares": caller.shares}
     try:
@@ -151,11 +151,15 @@ def record(
                     if isinstance(error, torch.OutOfMemoryError) or is_our_own(error):
                         raise
                     found.error = error
+                if recorder.failure is not None and found.error is None:
+                    cause = f"the step catches an error that made-up values cause, at {users_line(recorder.failure)}"
+                    found.obstacle = Obstacle(cause, "Test for that case with a branch on a tensor, in place of try.")
             drew = generators.drew_outside_torch()
         _note_effects(recorder, found)
     finally:
         recorder.close()
-    found.obstacle, found.usable = recorder.obstacle, recorder.usable
+    if found.obstacle is None:
+        found.obstacle, found.usable = recorder.obstacle, recorder.usable
     if (drew or caller.state.drew) and found.obstacle is None:
         found.obstacle = _OTHER_GENERATOR
     found.escaped, found.float_reads, found.normalized = recorder.escaped, recorder.float_reads, recorder.normalized
@@ -166,7 +170,8 @@ def record(
 
 def repeat(caller: Caller, signature: Signature, style: Style, earlier: Recording) -> Recording | None:
     """Run the loss along the script of an earlier recording. None unless it does just what it did then."""
-    assert earlier.script is not None
+    if earlier.script is None or caller.has_hooks:
+        return None
     follower: Any = Follower(earlier.script, len(signature.shapes), caller.names, _kinds(caller))
     batch = _batch(signature, follower.inputs, style, follower)
     found = Recording(earlier.tape, earlier.forward, earlier.loss, script=earlier.script)
@@ -210,7 +215,7 @@ def _kinds(caller: Caller) -> tuple[str, ...]:
 
 def _note_forward(recorder: Recorder, found: Recording, loss: Tensor | None, writer: Any, measure: bool) -> None:
     tape, found.script = found.tape, writer and writer.finish(loss)
-    found.python_in_backward = recorder.python_in_backward
+    found.python_in_backward |= recorder.python_in_backward
     if loss is not None:
         found.loss = recorder.slot_of(loss)
         with _torch.without_function_modes():

@@ -27,9 +27,10 @@ class Traits:
         self.in_range = range_rule(op)
         self.reads_values = not (op.is_view or self.reshapes_in_place or name[:4] == "new_" or name[-5:] == "_like")
         self.leaves_blank = "empty" in name
-        self.gives_values = torch.Tag.data_dependent_output in tags or op.namespace not in ("aten", "prim", "profiler")
+        self.gives_values = torch.Tag.data_dependent_output in tags or op.namespace not in ("aten", "prim")
         self.shows_values = self.dynamic or self.gives_values or self.with_fixed_shapes is not None
         self.indexes = "index" in name
+        self.only_measures = op.namespace == "profiler"
         self.plain = not (self.reshapes_in_place or self.writes or self.random or self.dynamic or self.gives_values)
 
 
