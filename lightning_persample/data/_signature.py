@@ -4,7 +4,7 @@ A *unit* is what gets one gradient: an item, or a group of rows. Its *signature*
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from enum import Enum
 from typing import Any, NamedTuple
@@ -56,6 +56,12 @@ class _Ancestor(NamedTuple):
     depth: int
 
 
+class _Again(NamedTuple):
+    """A tensor that the batch holds twice, so that a write to one is seen in the other."""
+
+    field: int
+
+
 class Signature(NamedTuple):
     """Equal for two units that one program can serve. `shapes` has an entry for each `Field` in `structure`."""
 
@@ -65,7 +71,15 @@ class Signature(NamedTuple):
 
     def build(self, field: Callable[[Field, tuple[int, ...]], Any], unreadable: Callable[[Unreadable], Any]) -> Any:
         """A batch of this signature, with the values that these two functions give."""
-        return _built(self.structure, iter(self.shapes), field, unreadable, [])
+        built: list[Any] = []
+
+        def one(node: Field | _Again) -> Any:
+            if isinstance(node, _Again):
+                return built[node.field]
+            built.append(field(node, self.shapes[len(built)]))
+            return built[-1]
+
+        return _built(self.structure, one, unreadable, [])
 
 
 def taken_apart(batch: Any, rows: int) -> tuple[Signature, list[Tensor]]:
@@ -78,8 +92,11 @@ def taken_apart(batch: Any, rows: int) -> tuple[Signature, list[Tensor]]:
 def _structure(value: Any, tensors: list[Tensor], ancestors: list[Any]) -> Any:
     kind = type(value)
     if isinstance(value, Tensor):
-        if value.layout != torch.strided or value.is_nested:
+        if value.layout != torch.strided or value.is_nested or (kind is Tensor and vars(value)):
             return Unreadable(kind)
+        for place, earlier in enumerate(tensors):
+            if earlier is value:
+                return _Again(place)
         tensors.append(value if kind is Tensor else value.as_subclass(Tensor))
         return Field(kind, value.dtype, value.device, value.requires_grad)
     if isinstance(value, _CONSTANTS):
@@ -103,30 +120,30 @@ def _of_object(value: Any, tensors: list[Tensor], ancestors: list[Any]) -> Any:
     for depth, ancestor in enumerate(ancestors):
         if ancestor is value:
             return _Ancestor(depth)
-    own: list[Tensor] = []
+    start = len(tensors)
     with suppress(TypeError, ValueError):  # It cannot be pickled.
         make, arguments, state, items, pairs = [*value.__reduce_ex__(4), None, None, None][:5]
         contents = [state, list(items or ()), dict(pairs or ())]
-        found = _Object(make, _structure(arguments, own, ancestors), _structure(contents, own, [*ancestors, value]))
-        if any(tensor.ndim for tensor in own) or isinstance(value, (tuple, Mapping)) or dataclasses.is_dataclass(value):
-            tensors += own
+        arguments = _structure(arguments, tensors, ancestors)
+        found = _Object(make, arguments, _structure(contents, tensors, [*ancestors, value]))
+        is_record = isinstance(value, (tuple, Mapping)) or dataclasses.is_dataclass(value)
+        if is_record or any(tensor.ndim for tensor in tensors[start:]):
             return found
+    del tensors[start:]
     return Unreadable(type(value))
 
 
-def _built(
-    node: Any, shapes: Iterator[Any], field: Callable[..., Any], unreadable: Callable[..., Any], ancestors: list[Any]
-) -> Any:
+def _built(node: Any, field: Callable[..., Any], unreadable: Callable[..., Any], ancestors: list[Any]) -> Any:
     kind = type(node)
-    if kind is Field:
-        return field(node, next(shapes))
+    if kind in (Field, _Again):
+        return field(node)
     if kind is _Container:
-        items = [_built(item, shapes, field, unreadable, ancestors) for item in node.items]
+        items = [_built(item, field, unreadable, ancestors) for item in node.items]
         return dict(zip(node.keys, items, strict=True)) if node.kind is dict else node.kind(items)
     if kind is not _Object:
         return unreadable(node) if kind is Unreadable else node.value if kind is _Constant else ancestors[node.depth]
-    value = node.make(*_built(node.arguments, shapes, field, unreadable, ancestors))
-    state, items, pairs = _built(node.contents, shapes, field, unreadable, [*ancestors, value])
+    value = node.make(*_built(node.arguments, field, unreadable, ancestors))
+    state, items, pairs = _built(node.contents, field, unreadable, [*ancestors, value])
     if state is not None and hasattr(type(value), "__setstate__"):
         value.__setstate__(state)
     elif state is not None:

@@ -27,6 +27,7 @@ from lightning_persample.gradients.replay._replay import Diverged, Draws, Replay
 METHODS = ("auto", "graph", "loop")
 _LOOP_ELEMENTS = 2**22  # Small gradients from the loop are stacked up to this size, and then measured together.
 _SCALE_STEP, _LEAST_SCALE = 2.0**-8, 2.0**-20
+_BAD_SAMPLE = f"Look for an item that the step cannot take, such as one whose label is too large. If none: {OUR_LIMIT}"
 
 Gradients = Iterator[MicroBatchGradients]
 
@@ -299,9 +300,8 @@ def _attempt(replay: Replay, units: Units) -> Replayed | Diverged | Obstacle | N
         replay.program.most = len(units) // 2
         return None
     except (RuntimeError, IndexError, ValueError, TypeError) as error:
-        return Obstacle(
-            f"a recorded operator could not be replayed ({type(error).__name__}: {error!s:.200})", OUR_LIMIT
-        )
+        # Its text may quote the sample, as for a label that is out of range.
+        return Obstacle(f"a recorded operator raised {type(error).__name__} on a real sample", _BAD_SAMPLE)
 
 
 def _of(draws: Draws, rows: list[int]) -> Draws:

@@ -51,17 +51,23 @@ class KeptState:
         self._signature, self._remarks = signature, remarks
         self._judged: set[tuple[str, int]] = set()
 
-    def judge(self, caller: Caller, changes: Sequence[Change], quietly: Sequence[Change] = ()) -> None:
-        """Refuse these changes, or say that they are withheld, unless they are among those that get noisy values."""
+    def judge(
+        self, caller: Caller, changes: Sequence[Change], tables: Sequence[Change] = (), noisy: Sequence[Change] = ()
+    ) -> None:
+        """Refuse these changes, or say that they are withheld.
+
+        Nothing is said of those that get `noisy` values, nor of `tables`, whose tensors owe nothing to a sample's
+        values, as a cache of positions that grows with the length does.
+        """
         changes = _without_gradients(changes)
         # A greatest value so far may matter only once it has grown.
         sizes = (math.frexp(each.after)[1] if type(each.after) in (int, float) else 0 for each in changes)
         if (places := set(zip(map(caller.state.name, changes), sizes, strict=True))) <= self._judged:
             return
-        self._refuse(caller, changes)
+        self._refuse(caller, changes, tables)
         new = {name for name, _ in places} - {name for name, _ in self._judged}
         self._judged |= places
-        named = {caller.state.name(change) for change in changes if change not in quietly} & new
+        named = {caller.state.name(change) for change in changes if change not in (*tables, *noisy)} & new
         if named := {name for name in named if not _of_a_metric(name, caller.state.reach.metrics)}:
             self._remarks.say(
                 repr(sorted(named)),
@@ -83,9 +89,9 @@ class KeptState:
         if not stacks(caller.objective.collate_fn):
             self._try_collate(caller, example)
 
-    def _refuse(self, caller: Caller, changes: Sequence[Change]) -> None:
+    def _refuse(self, caller: Caller, changes: Sequence[Change], tables: Sequence[Change] = ()) -> None:
         refuse(model_problems(caller.objective.model, changes))
-        if changes and any(self._reach_the_loss(caller, changes, fill) for fill in _BOTH_SIGNS):
+        if changes and any(self._reach_the_loss(caller, changes, tables, fill) for fill in _BOTH_SIGNS):
             refuse([_KEPT.format("the loss", some(sorted(set(map(caller.state.name, changes)))))])
 
     def _try_collate(self, caller: Caller, example: Any) -> None:
@@ -103,31 +109,41 @@ class KeptState:
         if any(same_leaves(usual, again) and not same_leaves(usual, after) for usual, again, after in found):
             refuse([_KEPT.format("the collate function", some(list(map(caller.state.name, changes))))])
 
-    def _reach_the_loss(self, caller: Caller, changes: Sequence[Change], fill: Fill) -> bool:
+    def _reach_the_loss(self, caller: Caller, changes: Sequence[Change], tables: Sequence[Change], fill: Fill) -> bool:
         """Whether a made-up sample's loss is another after these changes, or after them with far larger values."""
 
         def redo(inflated: bool) -> None:
             for change in changes:
                 change.redo()
-            held = reach([change.appended or change.after for change in changes])
+            from_values = [change for change in changes if change not in tables]
+            held = reach([change.appended or change.after for change in from_values])
             tensors = [tensor for tensor in held.tensors if id(tensor) not in known]
-            tensors += [change.holder for change in changes if isinstance(change.holder, Tensor)]
+            tensors += [change.holder for change in from_values if isinstance(change.holder, Tensor)]
             tensors += [each.tensor for each in held.ours if type(each) is Number]
             for tensor in tensors if inflated else ():
                 if tensor.is_floating_point():
                     tensor.data.mul_(1000).add_(1000)
 
         known, usual = set(map(id, caller.state.reach.tensors)), self._measure(caller, fill)
-        if usual.error is not None or _differ(usual, self._measure(caller, fill)):
+        measure = partial(self._measure, caller, fill, backward=usual.gradients is not None)
+        if usual.error is not None or _differ(usual, measure()):
             return False
-        return any(_differ(usual, self._measure(caller, fill, partial(redo, each))) for each in (False, True))
+        return any(_differ(usual, measure(partial(redo, each))) for each in (False, True))
 
-    def _measure(self, caller: Caller, fill: Fill = Fill.VARIED, before: Any = None) -> Recording:
-        def backward(found: Recording) -> bool:
-            return found.python_in_backward
+    def _measure(
+        self, caller: Caller, fill: Fill = Fill.VARIED, before: Any = None, *, backward: bool | None = None
+    ) -> Recording:
+        def wanted(found: Recording) -> bool:
+            return found.python_in_backward if backward is None else backward
 
         style = _PLAIN._replace(fill=fill)
-        return record(caller, self._signature, (), style, backward=backward, floats=None, measure=True, before=before)
+        return record(caller, self._signature, (), style, backward=wanted, floats=None, measure=True, before=before)
+
+
+def tables_in(recording: Recording) -> list[Change]:
+    """The changes that store tensors into which no value of the sample has gone."""
+    plain = [] if recording.reads_numbers else [c for c in recording.effects.changes if c not in recording.from_sample]
+    return [change for change in plain if reach([change.after]).tensors]
 
 
 def _without_gradients(changes: Sequence[Change]) -> list[Change]:

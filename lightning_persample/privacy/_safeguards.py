@@ -1,6 +1,8 @@
 """What a private step must find out about the model's parameters, and about the data on each rank."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -49,6 +51,16 @@ class ModelParameters:
                 "private and can be logged or changed."
             )
         return cls(list(names), trainable, sharded, problems)
+
+
+def packing_problems(samples: list[Any], *, grouped: bool) -> list[str]:
+    """TRL's `pack_dataset` joins the texts of any rows, and notes their lengths in `seq_lengths`."""
+    if grouped or not any(isinstance(sample, Mapping) and "seq_lengths" in sample for sample in samples):
+        return []
+    return [
+        "The rows are packed (they have seq_lengths), so each may hold several people's texts, and one text moves the "
+        "others between rows. Call pack_dataset on each person's rows, and give group_by the id of each packed row."
+    ]
 
 
 def refuse_unequal_items(loader: PoissonLoader, ranks: Ranks) -> None:

@@ -5,9 +5,9 @@ whatever was drawn. A scalar that stems from the sample is given a noisy mean. N
 """
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ from lightning_persample.gradients.loop._changes import Change
 from lightning_persample.gradients.loop._reach import reach
 from lightning_persample.gradients.recording._proxies import Number, Proxy
 from lightning_persample.gradients.recording._recording import Recording, Style, record
+
+_MOST_FLIPS = 16
 
 
 @dataclass
@@ -69,13 +71,40 @@ class SideEffects:
                 change.holder[span] = map_stored(change, name, noisy)[span]
 
 
+class Varying(NamedTuple):
+    """The names of changes, and the keys of reported constants, that would be others for another batch."""
+
+    by_rows: Set[Hashable] = frozenset()
+    """Such as a count of rows, which would be that of the made-up sample."""
+    by_sample: Set[Hashable] = frozenset()
+    """Such as a length, or a number that a branch has chosen."""
+
+
+def varying_in(
+    caller: Caller,
+    signature: Signature,
+    recording: Recording,
+    style: Style,
+    two_rows: Signature | None,
+    other_shapes: Signature | None,
+) -> Varying:
+    def differing(signature: Signature | None, answers: Sequence[bool | int] = ()) -> set[Hashable]:
+        twin = signature and record(caller, signature, answers, style, backward=_if_python)
+        return differences(caller, recording, twin) if twin and twin.error is None else set()
+
+    answers = recording.tape.answers[:_MOST_FLIPS]
+    flipped = ((*answers[:place], not each) for place, each in enumerate(answers) if type(each) is bool)
+    by_branch = (differing(signature, each) for each in flipped)
+    return Varying(differing(two_rows), differing(other_shapes).union(*by_branch))
+
+
 def sort_out(
-    caller: Caller, signature: Signature, recording: Recording, style: Style, by_size: set[Hashable], *, loop: bool
+    caller: Caller, signature: Signature, recording: Recording, style: Style, known: Varying, *, loop: bool
 ) -> SideEffects:
-    """`by_size` has the names and keys that follow the number of rows. With `loop`, Python sees real values."""
+    """With `loop`, Python sees real values."""
     found, name, changes = SideEffects(notes=recording.notes), caller.state.name, recording.effects.changes
     plain = [change for change in changes if change not in recording.from_sample]
-    varying = set(by_size)
+    varying = {*known.by_rows, *known.by_sample}
     if recording.reads_numbers and (plain or recording.constants):
         answers = [each if type(each) is bool else each + 1 for each in recording.tape.answers]
         twin = record(
@@ -92,7 +121,7 @@ def sort_out(
             found.layout[key] = size
         elif key not in varying:
             found.public[key] = value
-        elif key not in by_size and (loop or not recording.float_reads):
+        elif key not in known.by_rows and (loop or not recording.float_reads):
             found.layout[key] = size
     for change in changes:
         if change in plain and name(change) not in varying:

@@ -19,11 +19,11 @@ from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
 from lightning_persample.gradients.loop._changes import Change
 from lightning_persample.gradients.recording._recording import Recording, Style, record
 from lightning_persample.privacy._errors import PrivacyError, refuse
-from lightning_persample.privacy._kept_state import KeptState, model_problems, refuse_batch_norm
+from lightning_persample.privacy._kept_state import KeptState, model_problems, refuse_batch_norm, tables_in
 from lightning_persample.privacy._large_groups import group_size_problems
 from lightning_persample.privacy._padding import padding_rows
 from lightning_persample.privacy._poisson_loader import PoissonLoader
-from lightning_persample.privacy._side_effects import SideEffects, differences, sort_out
+from lightning_persample.privacy._side_effects import SideEffects, Varying, sort_out, varying_in
 
 
 class GradientSource:
@@ -41,8 +41,9 @@ class GradientSource:
         self.method, self.effects = "loop", SideEffects()
         self.metrics: list[Any] = []
         self.padding_rows: dict[str, int] = {}
+        self._tables: set[str] = set()
         self._calls = -1  # in the latest forward pass
-        self._by_size: dict[frozenset[Hashable], set[Hashable]] = {}
+        self._varying: dict[frozenset[Hashable], Varying] = {}
 
     def check(self, objective: Objective, samples: list[Any]) -> None:
         """Learn the shapes of these fixed items, and try the loss on made-up ones. It raises what is wrong."""
@@ -103,9 +104,10 @@ class GradientSource:
                 entry = runner.programs.adopt(signature, recording, style).entry
                 obstacle, runner.unrecordable = entry.obstacle, bool(entry.obstacle) and not entry.program.answers
                 self.method = "graph" if obstacle is None and style.opaque else "loop"
-            sized = self._following_the_size(caller, recording, style)
-            self.effects = effects = sort_out(caller, signature, recording, style, sized, loop=self.method == "loop")
-            self._state.judge(caller, [*effects.withheld, *effects.stored], list(effects.stored))
+            varying = self._varying_in(caller, recording, style)
+            self.effects = effects = sort_out(caller, signature, recording, style, varying, loop=self.method == "loop")
+            self._tables.update(map(caller.state.name, tables := tables_in(recording)))
+            self._state.judge(caller, [*effects.withheld, *effects.stored], tables, list(effects.stored))
             expected = {caller.state.name(change): change.after for change in recording.effects.changes}
             self._remark(caller, recording)
             if obstacle is not None:
@@ -131,20 +133,24 @@ class GradientSource:
 
         if isinstance(call, Recording):
             refuse_batch_norm(caller.objective.model, call)
-        changes = call.effects.changes if isinstance(call, Recording) else call.changes
-        self._state.judge(caller, [change for change in changes if not is_expected(change)])
+            changes, tables = call.effects.changes, tables_in(call)
+        else:  # Nothing follows the values in a real call.
+            changes = call.changes
+            tables = [change for change in changes if caller.state.name(change) in self._tables]
+        self._tables.update(map(caller.state.name, tables))
+        self._state.judge(caller, [change for change in changes if not is_expected(change)], tables)
 
-    def _following_the_size(self, caller: Caller, recording: Recording, style: Style) -> set[Hashable]:
-        """A count of rows would be that of the made-up sample. Two rows show which values are such counts."""
+    def _varying_in(self, caller: Caller, recording: Recording, style: Style) -> Varying:
+        """Found once for each set of things that the step changes and reports."""
         plain = [change for change in recording.effects.changes if change not in recording.from_sample]
         topics = frozenset([*map(caller.state.name, plain), *recording.constants])
-        if topics and topics not in self._by_size and self.runner.max_count > 1:
-            self._by_size[topics] = set()
+        if topics and topics not in self._varying:
+            shapes, two_rows = self.runner.shapes, None
             with suppress(RuntimeError):
-                signature = taken_apart(caller.collate([self.runner.example] * 2), 2)[0]
-                two = record(caller, signature, (), style, backward=lambda found: found.python_in_backward)
-                self._by_size[topics] = differences(caller, recording, two) if two.error is None else set()
-        return self._by_size.get(topics, set())
+                if self.runner.max_count > 1:
+                    two_rows = taken_apart(caller.collate([self.runner.example] * 2), 2)[0]
+            self._varying[topics] = varying_in(caller, self._signature, recording, style, two_rows, shapes.other)
+        return self._varying.get(topics, Varying())
 
 
 def _try_loss(caller: Caller, example: Any, rows: int) -> Any:

@@ -38,7 +38,12 @@ from lightning_persample.privacy._noise import IndependentNoise
 from lightning_persample.privacy._optimizers import held_by, warn_of_unheld, without_optimizer_steps
 from lightning_persample.privacy._poisson_loader import Batching, PoissonLoader
 from lightning_persample.privacy._random import Randomness
-from lightning_persample.privacy._safeguards import NOT_EXPLAINED, ModelParameters, refuse_unequal_items
+from lightning_persample.privacy._safeguards import (
+    NOT_EXPLAINED,
+    ModelParameters,
+    packing_problems,
+    refuse_unequal_items,
+)
 from lightning_persample.privacy._source import GradientSource
 from lightning_persample.privacy._state import PrivacyState
 from lightning_persample.privacy.accounting._budget import Budget, Plan
@@ -159,6 +164,7 @@ class Step:
         def inspect() -> tuple[list[str], dict[str, Any]]:
             parameters, samples = ModelParameters.of(self._model), self.loader.check_samples()
             found = problems + parameters.problems + layer_problems(self._model)
+            found += packing_problems(samples, grouped=self.loader.groups is not None)
             found += self._state.clipper.problems([*dict(self._model.named_parameters())], [*parameters.trainable])
             try:
                 with self._around_the_loss(parameters):

@@ -9,7 +9,7 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from trl.trainer.utils import selective_log_softmax
 
-from lightning_persample import DifferentialPrivacy
+from lightning_persample import DifferentialPrivacy, PrivacyError, PrivateTraining
 from tests.huggingface.parts import WORDS, language_model, weights
 
 pytestmark = [
@@ -56,6 +56,7 @@ def pairs(more):
 CASES = {
     "SFT": (sft_loss, DataCollatorForLanguageModeling(0), lambda: [{"input_ids": tokens(n)} for n in range(3, 9)]),
     "DPO": (dpo_loss, DataCollatorForPreference(0), lambda: pairs(2)),
+    "DPO with answers of one length": (dpo_loss, DataCollatorForPreference(0), lambda: pairs(0)),
 }
 
 
@@ -77,3 +78,18 @@ def test_the_step_is_replayed_and_equals_clipping_by_hand(case):
     expected = (stack * (bound / norms).clamp(max=1)).mean(0)
     torch.testing.assert_close(before - weights(module), expected, rtol=1e-3, atol=1e-3 * bound)
     assert dp.report().method == "graph" and "loop" not in dp.explain()
+
+
+@pytest.mark.filterwarnings("ignore:Using the slower loop")
+def test_packed_rows_need_the_id_of_their_person():
+    rows = [{"input_ids": tokens(n + 3), "seq_lengths": [n, 3]} for n in range(2, 6)]
+    model, loader = language_model(lora=True), DataLoader(rows, 4, collate_fn=DataCollatorForLanguageModeling(0, True))
+    settings = dict(noise_multiplier=0, max_grad_norm=1e3, delta=1e-5)
+    with pytest.raises(PrivacyError, match="The rows are packed"):
+        next(iter(PrivateTraining(model, loader, **settings))).backward(lambda batch: sft_loss(model, batch))
+
+    trained = [p for p in model.parameters() if p.requires_grad]
+    expected = torch.autograd.grad(sum(sft_loss(model, loader.collate_fn([row])) for row in rows) / 4, trained)
+    private = PrivateTraining(model, loader, group_by=range(4), **settings)
+    next(iter(private)).backward(lambda batch: sft_loss(model, batch))
+    torch.testing.assert_close([p.grad for p in trained], list(expected))

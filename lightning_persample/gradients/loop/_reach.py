@@ -40,8 +40,8 @@ _LIGHTNING = frozenset({"lightning", "pytorch_lightning", "lightning_fabric"})
 _NEVER_USERS = _LIGHTNING | {_OURS, "torch", "torchmetrics", "transformers", "peft", "trl", "builtins", "functools"}
 # Other threads write to the objects of these packages.
 _SERVICES = frozenset(
-    "_io _pytest _queue _thread asyncio concurrent importlib IPython ipykernel logging mlflow multiprocessing queue rich tensorboard "
-    "threading tqdm wandb zmq".split()
+    "_io _pytest _queue _thread asyncio concurrent importlib IPython ipykernel logging mlflow multiprocessing queue "
+    "rich tensorboard threading tqdm wandb zmq".split()
 )
 _LIBRARY_DEPTH = 3  # How many objects of libraries are entered one after the other.
 _PLAIN_DICTS = (dict, OrderedDict)
@@ -148,9 +148,9 @@ class _Walk:
             self.found.owners[id(attributes)] = value
             self.found.dicts.append(attributes)
             inside += self._named(attributes) if by_name else attributes.values()
-        elif attributes is None and not slots and items is _nothing:  # It is written in C, as a data frame's parts are.
+        if not (own or by_name) and items is _nothing:  # Part of it may be written in C, as a data frame's blocks are.
             inside += gc.get_referents(value)
-            if hasattr(type(value), "__next__"):
+            if attributes is None and hasattr(type(value), "__next__"):
                 self.found.iterators.append(value)
         if own:
             inside.append(type(value))

@@ -74,7 +74,7 @@ def float_obstacle(
 
 def sees_padding(caller: Caller, padding: Padding, target: Signature) -> bool:
     """False only if made-up samples of both signs get the same gradient padded to `target`, unpadded, and with junk."""
-    verdicts, earlier = [], list[torch.Tensor]()
+    pairs, earlier = [], list[torch.Tensor]()
     measured = partial(record, caller, floats=None, measure=True, still=True)
     for fill in Fill.USUAL, Fill.NEGATIVE:
         signature, inputs = taken_apart(caller.collate([made_up_sample(padding.short, fill)]), 1)
@@ -88,5 +88,16 @@ def sees_padding(caller: Caller, padding: Padding, target: Signature) -> bool:
         for values in {}, *([junk] if junk.keys() & padding.values.keys() else []):
             padded = measured(padded_to, inputs=padding.padded(inputs, padded_to, values))
             if alone.error is None and padded.error is None:
-                verdicts.append(agree(alone.measures, padded.measures, alone.tolerance / 4))
+                pairs.append((alone, padded, max(_largest_gradient(alone), _largest_gradient(padded))))
+    # A gradient that cancels, as DPO's does when both answers are all ones, is only rounding error, and shows nothing.
+    largest = max((size for _, _, size in pairs if math.isfinite(size)), default=0.0)
+    verdicts = [
+        agree(alone.measures, padded.measures, alone.tolerance / 4)
+        for alone, padded, size in pairs
+        if not size < largest * alone.tolerance / 4
+    ]
     return False in verdicts or True not in verdicts
+
+
+def _largest_gradient(recording: Recording) -> float:
+    return max((float(norm) for name, norm in recording.measures.items() if name), default=0.0)
