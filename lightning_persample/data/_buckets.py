@@ -16,6 +16,7 @@ from lightning_persample.data._samples import extents, size
 from lightning_persample.data._signature import Signature, taken_apart
 
 _SHORTEST = 16
+_INTEGERS, _FEW_IDS = (torch.int32, torch.int64), 3
 _LARGE_POSITION = 4096  # From this many elements in each position, a short unit is not worth padding far.
 
 
@@ -48,6 +49,8 @@ class Padding:
     """A made-up sample that the collate function would pad."""
     target: Signature
     """Its signature beside a longer sample."""
+    ids: frozenset[int]
+    """The padded fields that hold ids, and not only the zeros and ones of a mask."""
 
     @classmethod
     def learn(cls, collate: Callable[[list[Any]], Any], samples: Sequence[Any]) -> "Padding | None":
@@ -73,7 +76,9 @@ class Padding:
                 growth = [after - before for before, after in zip(one.shape, row.shape, strict=True)]
                 axes += [_Axis(field, axis, found[0], more) for axis, more in enumerate(growth) if more]
         target = alone._replace(shapes=tuple(shapes))
-        return cls(alone.structure, tuple(axes), values, pair[0], target) if axes else None
+        real = taken_apart(collate([max(samples, key=size)]), 1)[1] if axes else []
+        ids = (f for f, each in enumerate(real) if f in values and each.dtype in _INTEGERS and (each > _FEW_IDS).any())
+        return cls(alone.structure, tuple(axes), values, pair[0], target, frozenset(ids)) if axes else None
 
     def bucket_of(self, signature: Signature) -> Signature | None:
         """The signature that this one is padded to, unless it is of another kind."""
@@ -100,6 +105,16 @@ class Padding:
             length = max(length - missing.setdefault(group, length - shortest), 1)
             tensors[field] = tensors[field].index_select(axis, torch.arange(length, device=tensors[field].device) % own)
         return signature._replace(shapes=tuple(tuple(tensor.shape) for tensor in tensors)), tensors
+
+    def with_several_ids(self, tensors: list[Tensor]) -> list[Tensor]:
+        """A made-up unit whose ids rise from start to end, so that it shows when some are cut off."""
+
+        def rising(like: Tensor) -> Tensor:
+            return (
+                (1 + torch.arange(like.numel(), device=like.device) * _FEW_IDS // like.numel()).to(like).view_as(like)
+            )
+
+        return [rising(each) if field in self.ids else each for field, each in enumerate(tensors)]
 
     def padded(self, tensors: Sequence[Tensor], to: Signature, values: dict[int, Any] | None = None) -> list[Tensor]:
         """The fields of a unit, or of a stack of units, padded to this signature."""

@@ -1,7 +1,7 @@
 """Looking inside uncollated samples: tensors, arrays and text, in tuples, lists, dicts and objects."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,20 @@ def rebuilt(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
             vars(twin).update({name: rebuilt(item, change, depth + 1) for name, item in attributes.items()})
         return twin
     return value
+
+
+def shared_part(sample: Any, others: Sequence[Any]) -> Any:
+    """The sample without the keys that some of the others lack. Such keys may be data, as codes of diagnoses are."""
+    others = [other for other in others if type(other) is type(sample)]
+    if type(sample) is dict:
+        keys = [key for key in sample if all(key in other for other in others)]
+        return {key: shared_part(sample[key], [other[key] for other in others]) for key in keys}
+    if type(sample) in (tuple, list) and not _is_leaf(sample):
+        parts = (
+            (item, [other[min(at, len(other) - 1)] for other in others if other]) for at, item in enumerate(sample)
+        )
+        return type(sample)(shared_part(*part) for part in parts)
+    return sample
 
 
 def shapes(value: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning_persample.data._buckets import Padding
 from lightning_persample.data._micro_batches import stacks
+from lightning_persample.data._samples import shared_part
 from lightning_persample.data._signature import Signature, taken_apart
 from lightning_persample.data._units import Units
 from lightning_persample.gradients._caller import Caller
@@ -39,7 +40,8 @@ class Shapes:
         place = max(range(len(samples)), key=lambda place: (whole[signatures[place]], counts[signatures[place].shapes]))
         others = (each for each in signatures if each.shapes != signatures[place].shapes)
         self.other = next(others, None)
-        return signatures[place], samples[place]
+        example = shared_part(samples[place], samples)
+        return taken_apart(caller.collate([example]), 1)[0], example
 
     def bucket_of(self, signature: Signature) -> Signature | None:
         return None if self._padding is None else self._padding.bucket_of(signature)

@@ -19,6 +19,7 @@ from lightning_persample.data._loader import OpenLoader, Request
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.data._made_up import made_up_batch
 from lightning_persample.data._micro_batches import group, stacks
+from lightning_persample.data._samples import shared_part
 from lightning_persample.data._signature import Signature, taken_apart
 from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.gradients.loop._collation import collate_units
@@ -155,7 +156,8 @@ class PoissonLoader(OpenLoader):
     @cached_property
     def example(self) -> Any:
         with GeneratorStates().put_back():
-            return self.fetch_each([Request(self._checked_indices()[:1], self._secret("example"))])[0][0]
+            samples = self.fetch_each([Request(self._checked_indices(), self._secret("example"), apart=True)])[0]
+        return shared_part(samples[0], samples)
 
     def placeholder(self) -> Any:
         """A made-up batch of one, with the containers and shapes of the first item."""

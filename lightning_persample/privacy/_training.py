@@ -1,5 +1,6 @@
 """Private training in a loop of your own."""
 
+import sys
 import weakref
 from collections.abc import Iterator
 from functools import partial
@@ -130,7 +131,8 @@ class PrivateTraining(Accounted):
                     batch = next(batches)
                 yield Draw(partial(self._backward, batch))
         finally:
-            self._step.disclosure.remember_weights()
+            if not sys.is_finalizing():
+                self._step.disclosure.remember_weights()
 
     @property
     def loss(self) -> float | None:

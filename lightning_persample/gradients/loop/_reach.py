@@ -6,7 +6,8 @@ import sys
 import sysconfig
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import chain
@@ -16,6 +17,7 @@ from types import (
     CodeType,
     FrameType,
     FunctionType,
+    GetSetDescriptorType,
     MemberDescriptorType,
     MethodType,
     MethodWrapperType,
@@ -149,7 +151,8 @@ class _Walk:
             self.found.dicts.append(attributes)
             inside += self._named(attributes) if by_name else attributes.values()
         if not (own or by_name) and items is _nothing:  # Part of it may be written in C, as a data frame's blocks are.
-            inside += gc.get_referents(value)
+            inside += (held := gc.get_referents(value))
+            slots = [*slots, *_compiled_members(value, held)]
             if attributes is None and hasattr(type(value), "__next__"):
                 self.found.iterators.append(value)
         if own:
@@ -301,6 +304,18 @@ def read_slot(owner: Any, name: str) -> Any:
 
 def _members(kind: type) -> list[str]:
     return [name for name, member in vars(kind).items() if type(member) is MemberDescriptorType]
+
+
+def _compiled_members(value: Any, held: list[Any]) -> Iterator[str]:
+    """The attributes, written in C, through which the object's arrays and tuples can be put back."""
+    wanted = {id(each) for each in held if isinstance(each, (np.ndarray, tuple))}
+    for base in type(value).__mro__ if wanted else ():
+        for name, member in vars(base).items():
+            if type(member) is GetSetDescriptorType and name[0] != "_":
+                with suppress(Exception):  # It cannot be read, or not be written.
+                    if id(now := member.__get__(value)) in wanted:
+                        object.__setattr__(value, name, now)
+                        yield name
 
 
 def _nothing(walk: _Walk, value: Any) -> None:

@@ -81,6 +81,7 @@ def sees_padding(caller: Caller, padding: Padding, target: Signature) -> bool:
         if signature.structure != padding.structure:
             return True
         signature, inputs = padding.stretched(signature, inputs, target)
+        inputs = padding.with_several_ids(inputs) if fill is Fill.USUAL else inputs
         padded_to = padding.bucket_of(signature) or signature
         data = zip(earlier, inputs, strict=False)
         junk = {field: _JUNK for field, (a, b) in enumerate(data) if a.is_floating_point() and not torch.equal(a, b)}
