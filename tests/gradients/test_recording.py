@@ -60,6 +60,18 @@ def with_a_gradient_penalty(m, x):
     return x + slope
 
 
+def marked_for_a_profiler(m, x):
+    with torch.profiler.record_function("block"):
+        return x.tanh()
+
+
+def with_a_fallback(m, x):
+    try:
+        return x * torch.linalg.cholesky(x[:, :1, None].abs() - 50)[:, 0].cos()
+    except torch.linalg.LinAlgError:
+        return x
+
+
 ON_THE_GRAPH = {
     "a write into a fresh tensor": into_a_fresh_tensor,
     "a write into a fresh constant": into_a_fresh_constant,
@@ -83,6 +95,8 @@ ON_THE_GRAPH = {
     "a Fourier transform": lambda m, x: torch.fft.irfft(torch.fft.rfft(x).conj() * torch.fft.rfft(m.first.bias), 5),
     "an operator without a batching rule": lambda m, x: x + x.detach().histc(5, -3, 3),
     "an index that made-up values get wrong": lambda m, x: x * m.first.weight[(x[:, 0] > 1e9).long() * 99],
+    "a profiler's mark": marked_for_a_profiler,
+    "integers in a new tensor": lambda m, x: x * torch.LongTensor([*(x[:, 0] > 0).long()]).to(x).add(2)[:, None],
     "instance norm": lambda m, x: F.instance_norm(x[:, None].repeat(1, 2, 1) ** torch.tensor([[1], [2]])).sum(1),
 }
 
@@ -121,6 +135,8 @@ ON_THE_LOOP = {
     "numpy": (lambda m, x: x * torch.from_numpy(np.tanh(x.detach().numpy())), "numpy"),
     "data_ptr": (lambda m, x: x * (1 + 0 * x.data_ptr()), "data_ptr"),
     "a kernel that fills a blank tensor": (hidden_kernel(torch.empty_like), "a kernel outside torch's"),
+    "a float as a key": (lambda m, x: x * {1.0: 3}.get((x[0, 0] > 0).double().item(), 1), "serves as a key"),
+    "an error that is caught": (with_a_fallback, "catches an error"),
     "a dynamic shape": (lambda m, x: x * len(x.sign().flatten().unique_consecutive()), "shape of the result"),
 }
 
@@ -197,6 +213,12 @@ CHANGES = {
     "what is detached": lambda m, x: [x, x.detach()][m.k % 2] * x.tanh(),
     "a number in a custom backward": lambda m, x: Reverse.apply(x, m),
     "a hook": hooked,
+    "a constant under checkpointing": lambda m, x: checkpoint(
+        lambda x: x.sin() / torch.tensor(1.0 + m.k), x, use_reentrant=False
+    ),
+    "an option": lambda m, x: F.gelu(x, approximate=["none", "tanh"][m.k // 2]),
+    "an index": lambda m, x: x * x[:, m.k, None],
+    "gradient mode": lambda m, x: x * torch.set_grad_enabled(m.k < 2)(torch.tanh)(x),
     "a cast of the weights": lambda m, x: x @ m.first.weight.float().double(),
 }
 
@@ -206,7 +228,7 @@ def test_no_program_goes_stale(name):
     layers = nn.ModuleList(nn.Linear(5, 5) for _ in range(2))
     case = case_of(CHANGES[name], k=0, scales=list(torch.randn(4, 5)), layers=layers)
     engine = engine_for(case, method="graph")
-    for case.model.k in 0, 0, 1, 2, 3, 0:
+    for case.model.k in 0, 0, 0, 1, 1, 2, 2, 3, 0:
         case.model.first.weight.data += 0.1
         assert_matches(engine(case.samples), truth(case), 1e-6)
 
@@ -335,6 +357,16 @@ def test_python_values_in_the_batch_take_the_loop_only_if_they_must(extra, use, 
         found = engine_for(case)(samples)
     assert found.method == method
     assert_matches(found, truth(case))
+
+
+def test_a_tensor_that_the_batch_holds_twice():
+    def loss_fn(batch):
+        batch[1].mul_(2)
+        return model(batch[0]).square().mean()
+
+    model = mlp()
+    case = Case(model, loss_fn, labelled(5), lambda samples: (default_collate(samples)[0],) * 2)
+    assert_matches(engine_for(case, method="graph")(case.samples), truth(case))
 
 
 def test_metrics_of_any_kind_leave_the_step_on_the_graph():

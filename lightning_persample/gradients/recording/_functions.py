@@ -110,7 +110,8 @@ class Functions(TorchFunctionMode):
             return function(x, mean, variance, **named)
         recorder.normalized.append(named["weight"] if mean is None else mean)
         if not self._shares and x.numel() == x.shape[1]:  # Torch would raise. Go on, to find the other such layers.
-            recorder.give_up("BatchNorm in training mode has one value for each channel", "Use replace_batch_norm.")
+            cause = "BatchNorm in training mode has one value for each channel"
+            recorder.give_up(cause, "Use replace_batch_norm.", escaped=False)
             return x
         if not self._shares:
             return function(x, mean, variance, **named)
