@@ -122,7 +122,8 @@ def _of_object(value: Any, tensors: list[Tensor], ancestors: list[Any]) -> Any:
             return _Ancestor(depth)
     start = len(tensors)
     with suppress(TypeError, ValueError):  # It cannot be pickled.
-        make, arguments, state, items, pairs = [*value.__reduce_ex__(4), None, None, None][:5]
+        make, arguments, *rest = value.__reduce_ex__(4)
+        state, items, pairs = [*rest, None, None, None][:3]
         contents = [state, list(items or ()), dict(pairs or ())]
         arguments = _structure(arguments, tensors, ancestors)
         found = _Object(make, arguments, _structure(contents, tensors, [*ancestors, value]))

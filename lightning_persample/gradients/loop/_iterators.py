@@ -17,7 +17,7 @@ def place_of(iterator: Any) -> Place:
     elif isinstance(iterator, (itertools.cycle, itertools.islice, enumerate)):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
-            _, *parts = iterator.__reduce__()
+            parts: Any = iterator.__reduce__()[1:]
         values = [each for part in parts for each in (part if type(part) is tuple else [part])]
         position = [each if type(each) is int else operator.length_hint(each, 0) for each in values]
     return position, [each for each in gc.get_referents(iterator) if type(each).__name__ != "frame"]

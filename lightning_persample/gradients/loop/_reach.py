@@ -136,7 +136,7 @@ class _Walk:
                 if kind in _PLAIN_DICTS and not value:  # Each module has a dozen, for its hooks.
                     dicts.append(value)
                     continue
-                visitor = visitors.get(kind) or visitors.setdefault(kind, _visitor(kind, self._packages))
+                visitor = visitors.get(kind) or visitors.setdefault(kind, _visitor(kind, self._packages))  # type: ignore[arg-type]
                 if inside := visitor(self, value):
                     level += inside
 
@@ -168,7 +168,7 @@ class _Walk:
         """The values whose names some code has used. The others wait for that."""
         if not self._names.isdisjoint(_ANY_NAME):
             return table.values()
-        named = []
+        named: list[Any] = []
         for name, value in table.items():
             if type(value) not in _ATOMS:
                 bare = name.strip("_")

@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from itertools import chain
 from operator import attrgetter, is_
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -207,7 +207,7 @@ class State:
                     change.undo()
                     found.append(change)
                 if table is holder and not _same(table, keys):
-                    _reorder(table, keys)
+                    _reorder(cast(dict, table), keys)
         for holder, kept in zip(self._sequences, before[len(self._tables) :], strict=True):
             if not _same(holder, kept):
                 found.append(_refilled(holder, kept))

@@ -63,14 +63,14 @@ class _Numbering:
 
     def __init__(self, names: dict[int, str]) -> None:
         self._names = names
-        self._numbers: dict[int, tuple[Any, Slot]] = {}
+        self._seen: dict[int, tuple[Any, Slot]] = {}
 
     def _known(self, tensor: Any) -> Slot | None:
-        seen = self._numbers.get(id(tensor))
+        seen = self._seen.get(id(tensor))
         return seen[1] if seen is not None and seen[0]() is tensor else None
 
     def _note(self, tensor: Tensor, number: int) -> Slot:
-        self._numbers[id(tensor)] = weakref.ref(tensor), slot(number)
+        self._seen[id(tensor)] = weakref.ref(tensor), slot(number)
         return slot(number)
 
     def _facts(self, tensor: Tensor) -> tuple[Any, ...]:
