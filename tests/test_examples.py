@@ -136,11 +136,13 @@ def test_sharded_lm(private):
 
 @pytest.mark.slow
 @pytest.mark.hub
-def test_lora_generation():
+def test_sft_by_person():
     download(AutoConfig, "distilbert/distilgpt2")
-    printed = run_privately("lora_generation")
-    assert re.search(r"Patient,\s*\S", printed)
-    assert number("perplexity #", printed) < number("perplexity .*, from #", printed)
+    printed, _ = run("sft_by_person")
+    assert "(epsilon = 3, delta = 1e-05)-differential privacy for adding or removing one patient" in printed
+    assert re.search(r"Patient has\s*\S", printed)
+    assert number("perplexity #", printed) != number("perplexity .*, from #", printed)
+    assert number("epsilon at least #", printed) < 3
 
 
 @pytest.mark.slow

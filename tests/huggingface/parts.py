@@ -9,6 +9,8 @@ from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
     DataCollatorForLanguageModeling,
+    DistilBertConfig,
+    DistilBertForSequenceClassification,
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedTokenizerFast,
@@ -69,14 +71,26 @@ def plain(model=None, count=6, kind=Trainer, extra=None, **arguments):
     return kind(model or language_model(), args, collator, train_dataset=rows, **extra or {})
 
 
+def classifier(**arguments):
+    """On a plain list of rows."""
+    torch.manual_seed(0)
+    words, sizes = tokenizer(), dict(dim=8, hidden_dim=8, n_layers=1, n_heads=2, initializer_range=0.3)
+    config = DistilBertConfig(
+        vocab_size=len(WORDS), dropout=0.0, attention_dropout=0.0, seq_classif_dropout=0.0, **sizes
+    )
+    rows = [{"input_ids": words(row["text"])["input_ids"], "labels": n % 2, **row} for n, row in enumerate(notes())]
+    args = TrainingArguments(**ARGUMENTS | arguments)
+    return Trainer(DistilBertForSequenceClassification(config), args, train_dataset=rows, processing_class=words)
+
+
 def sft(model=None, rows=None, **arguments):
     args = SFTConfig(**ARGUMENTS | arguments)
     return SFTTrainer(model or language_model(), args, train_dataset=rows or notes(), processing_class=tokenizer())
 
 
-def dpo(model, reference=None, **arguments):
+def dpo(model, reference=None, adapters=None, **arguments):
     args = DPOConfig(**ARGUMENTS | arguments)
-    return DPOTrainer(model, reference, args, train_dataset=pairs(), processing_class=tokenizer())
+    return DPOTrainer(model, reference, args, train_dataset=pairs(), processing_class=tokenizer(), peft_config=adapters)
 
 
 def weights(model):

@@ -3,10 +3,11 @@
 import pytest
 import torch
 from datasets import concatenate_datasets
+from peft import LoraConfig
 from trl import pack_dataset
 
 from lightning_persample.huggingface import make_private
-from tests.huggingface.parts import by_hand, dpo, language_model, plain, sft, weights
+from tests.huggingface.parts import by_hand, classifier, dpo, language_model, plain, sft, weights
 
 PEOPLE = [[0, 3], [1, 4], [2, 5]]
 LOOP_OR_WRITES = pytest.mark.filterwarnings("error:Using the slower loop", "error:The step writes to")
@@ -22,11 +23,13 @@ def packed_by_person():
 CASES = {
     "Trainer": (plain, None),
     "accumulation": (lambda: plain(per_device_train_batch_size=2, gradient_accumulation_steps=3), None),
+    "a classifier, by person, with a worker": (lambda: classifier(dataloader_num_workers=1), PEOPLE),
     "SFT": (lambda: sft(activation_checkpointing=False), None),
     "SFT, LoRA, checkpointing, by person": (lambda: sft(language_model(lora=True)), PEOPLE),
     "SFT without padding": (lambda: sft(language_model(lora=True), padding_free=True, max_length=None), PEOPLE),
     "SFT packed by person": (lambda: sft(language_model(lora=True), packed_by_person()), [[0], [1], [2]]),
     "DPO, LoRA": (lambda: dpo(language_model(lora=True)), None),
+    "DPO, new adapters": (lambda: dpo(language_model(), adapters=LoraConfig(r=2, task_type="CAUSAL_LM")), None),
     "DPO, weighted, with a reference model": (
         lambda: dpo(language_model(), language_model(seed=1), use_weighting=True, loss_type="ipo"),
         None,

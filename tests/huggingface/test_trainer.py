@@ -13,6 +13,7 @@ from transformers import Trainer, TrainerCallback
 from trl import RewardTrainer
 
 from lightning_persample import DifferentialPrivacy, PrivacyBudget, PrivacyError, PrivacyReport
+from lightning_persample.cli import main
 from lightning_persample.huggingface import make_private
 from tests.huggingface.parts import by_hand, dpo, language_model, notes, plain, sft, weights
 from tests.huggingface.test_step import packed_by_person
@@ -114,7 +115,7 @@ def resumable(**arguments):
     return trainer, make_private(trainer, target_epsilon=5, delta=1e-3, max_grad_norm=1, seed=1, group_by="person")
 
 
-def test_a_resumed_run_equals_an_unbroken_one_and_every_folder_has_its_ledger():
+def test_a_resumed_run_equals_an_unbroken_one_and_every_folder_has_its_ledger(monkeypatch, capsys):
     whole, unbroken = resumable(output_dir="whole")
     whole.train()
     killed, _ = resumable()
@@ -130,6 +131,10 @@ def test_a_resumed_run_equals_an_unbroken_one_and_every_folder_has_its_ledger():
 
     trainer.save_model("adapter")
     assert PrivacyReport.load("adapter") == PrivacyReport.load("adapter/adapter_model.safetensors") == report
+    monkeypatch.setattr(sys, "argv", ["lightning-persample", "report", "adapter"])
+    capsys.readouterr()
+    main()
+    assert PrivacyReport.load("adapter").markdown().strip() in capsys.readouterr().out
     assert "p0" not in Path("adapter/privacy.json").read_text()
     assert make_private(sft(), group_by="person", continues="adapter", **NOISY).steps == 5
 
@@ -143,8 +148,11 @@ def test_the_best_checkpoint_answers_for_the_steps_that_it_was_chosen_from():
     trainer = plain(max_steps=3, eval_steps=1, **best)
     trainer.args.eval_strategy, trainer.eval_dataset = "steps", trainer.train_dataset
     trainer.compute_metrics = lambda _: {"early": -trainer.state.global_step}
+    trainer.args.load_best_model_at_end = True
     make_private(trainer, **NOISY)
     trainer.train()
+    trainer.save_model("best")
+    assert PrivacyReport.load("best").steps == 3
     reports = [PrivacyReport.load(f"out/checkpoint-{step}") for step in (1, 2)]
     assert [(report.steps, report.weights_step) for report in reports] == [(3, 1), (2, None)]
 
