@@ -19,7 +19,7 @@ class GeneratorStates:
     """Those of torch, NumPy and `random`, and of torch on some accelerators, at one moment."""
 
     def __init__(self, devices: Iterable[torch.device] = ()) -> None:
-        self._torch, self._seed = torch.get_rng_state(), torch.initial_seed()
+        self._torch = torch.get_rng_state()
         self._python, self._numpy = _outside_torch()
         self._devices = {
             device: torch.get_device_module(device).get_rng_state(device)
@@ -48,16 +48,36 @@ class GeneratorStates:
     def drew_outside_torch(self) -> bool:
         """Whether NumPy or `random` has drawn since."""
         python, numpy = _outside_torch()
-        states = numpy["state"].values(), self._numpy["state"].values()
-        return python != self._python or not all(map(np.array_equal, *states))
-
-    def may_be_seeded(self) -> bool:
-        """Whether torch's seed has been set since. For NumPy and `random` that cannot be told from a draw."""
-        return torch.initial_seed() != self._seed or self.drew_outside_torch()
+        now, before = ([*map(_as_bytes, each["state"].values())] for each in (numpy, self._numpy))
+        return python != self._python or now != before
 
     def drew(self) -> bool:
         """Whether any generator on the host has drawn since."""
         return not torch.equal(torch.get_rng_state(), self._torch) or self.drew_outside_torch()
+
+
+class SeedWatch:
+    """Keeps a seed that one call sets from deciding the draws of later ones. Make it once the generators are secret."""
+
+    def __init__(self) -> None:
+        self._source = np.random.default_rng(torch.randint(2**32, (8,), device="cpu").tolist())
+        self._marks = self._read()
+
+    def undo_any_seed(self) -> None:
+        """For NumPy and `random` a seed cannot be told from a draw, so either brings new secret states."""
+        if self._read() != self._marks:
+            torch.manual_seed(int(self._source.integers(2**63)))  # This reaches the accelerators too.
+            reseed_global_generators(self._source.integers(2**32, size=GLOBAL_WORDS, dtype=np.uint32))
+            self._marks = self._read()
+
+    @staticmethod
+    def _read() -> tuple[Any, ...]:
+        python, numpy = _outside_torch()
+        return torch.initial_seed(), python, *map(_as_bytes, numpy["state"].values())
+
+
+def _as_bytes(value: Any) -> Any:
+    return value.tobytes() if isinstance(value, np.ndarray) else value
 
 
 def _outside_torch() -> tuple[Any, Any]:

@@ -13,7 +13,6 @@ from itertools import chain
 from operator import attrgetter, is_
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -23,14 +22,7 @@ from lightning_persample._errors import PrivacyError
 from lightning_persample.gradients.loop._changes import CONTENTS, Change
 from lightning_persample.gradients.loop._iterators import place_of, same_place
 from lightning_persample.gradients.loop._reach import LARGE, MISSING, reach, read_slot
-from lightning_persample.model._generators import (
-    GLOBAL_WORDS,
-    GeneratorStates,
-    read_generator,
-    reseed_generator,
-    reseed_global_generators,
-    write_generator,
-)
+from lightning_persample.model._generators import SeedWatch, read_generator, reseed_generator, write_generator
 
 LARGEST_ARRAY = 2**18
 """The most elements of a NumPy array that is copied. A larger one is made read-only."""
@@ -49,7 +41,7 @@ class State:
 
     def __init__(self, roots: Iterable[Any], without: Iterable[Any] = (), *, secret: bool = False) -> None:
         self._secret = secret
-        self._secret_words = torch.randint(2**32, (8,), device="cpu") if secret else None
+        self._seeds: SeedWatch | None = None
         self.reach = found = reach(roots, without)
         self._empty = [holder for holder in chain(found.dicts, found.sequences) if not holder]
         self._dicts, self._sequences = (
@@ -87,7 +79,8 @@ class State:
         versions = list(map(_torch.version_of, copied))
         for generator in self.reach.generators if self._secret and real else ():
             reseed_generator(generator)
-        generators = GeneratorStates() if self._secret and real else None
+        if self._secret and real and self._seeds is None:
+            self._seeds = SeedWatch()
         try:
             for array in reversed(locked):
                 array.flags.writeable = False
@@ -104,9 +97,8 @@ class State:
             self._undo(changes, keep_draws=real and not self._secret)
         if self._secret:
             self._refuse_iterators()
-        if generators is not None and generators.may_be_seeded():
-            torch.manual_seed(int(self._secret_source.integers(2**63)))  # This reaches the accelerators too.
-            reseed_global_generators(self._secret_source.integers(2**32, size=GLOBAL_WORDS, dtype=np.uint32))
+        if real and self._seeds is not None:
+            self._seeds.undo_any_seed()
 
     @contextmanager
     def generators_put_back(self) -> Iterator[None]:
@@ -147,10 +139,6 @@ class State:
                 named = id(holder) in self.reach.owners or isinstance(holder, type)
                 return self._name(Change(holder, name, None, None)) if named else str(name)
         return f"a {type(change.holder).__name__}"
-
-    @cached_property
-    def _secret_source(self) -> np.random.Generator:
-        return np.random.default_rng(self._secret_words.tolist())  # type: ignore[union-attr]
 
     def _refuse_iterators(self) -> None:
         for iterator, place in zip(self.reach.iterators, self._places, strict=True):

@@ -1,8 +1,9 @@
 """One call of the loss on a made-up sample, and all that it showed."""
 
+import gc
 import numbers
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -108,6 +109,19 @@ def made_up_inputs(signature: Signature, fill: Fill) -> list[Tensor]:
     return inputs
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A tape is many small objects, which would set off collections of the whole heap."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collections()
 def record(
     caller: Caller,
     signature: Signature,
