@@ -12,7 +12,7 @@ from benchmarks.workloads import BESIDE_OPACUS, WORKLOADS
 
 PARTS = (
     "targets speed poisson groups bands memory small-batches ragged scale long-run processes "
-    "sharded-time sharded-memory"
+    "checkpointing long-text sharded-time sharded-memory"
 ).split()
 
 
@@ -48,6 +48,8 @@ def main() -> None:
         "poisson": ("Time a sample, with draws of varying size", lambda: speed.poisson(names, rounds, options)),
         "memory": ("Peak memory", lambda: memory.peaks(names, rivals, options)),
         "small-batches": ("Peak memory, small batches", lambda: memory.peaks_at_small_batches(names[-1:], options)),
+        "checkpointing": ("Peak memory, activation checkpointing", lambda: memory.peaks_with_checkpointing(options)),
+        "long-text": ("Growth on ragged text", lambda: memory.growth_on_ragged_text(options)),
         "ragged": ("Ragged data", unequal_lengths),
         "scale": ("Scale", lambda: overheads.scale(names[0], rounds, options) | overheads.draw()),
         "long-run": ("Added over 1,000 steps", lambda: overheads.long_run(names[0], options)),

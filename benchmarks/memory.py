@@ -5,11 +5,15 @@ import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
-from torch import nn
+from lightning.pytorch.callbacks import LambdaCallback
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from benchmarks.harness import Task, fit, private, workload
@@ -63,7 +67,42 @@ def _peak_at_scale(name: str, batches: int, drawn: int, options: dict[str, Any])
     return peak()
 
 
-def _fresh(function: Callable[..., int], *arguments: Any) -> int:
+def _peak_of_long_texts(contender: str, checkpointing: bool, options: dict[str, Any]) -> int:
+    _import_everything(options)
+    peak = start_counting(options["accelerator"] == "cuda")
+    config = transformers.GPT2Config(n_layer=12, n_embd=128, n_head=4, vocab_size=256, use_cache=False)
+    model = transformers.GPT2LMHeadModel(config)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    loader: DataLoader = DataLoader(list(torch.randint(256, (8, 256))), batch_size=8)  # type: ignore[arg-type]
+    task = Task(model, lambda model, ids: model(ids, labels=ids).loss)
+    fit(task, loader, 1, *([private()] if contender == OURS else []), **options)
+    return peak()
+
+
+def _growth(steps: int, options: dict[str, Any]) -> dict[str, float]:
+    _import_everything(options)
+    texts = [(torch.randint(1, 100, (length,)), length % 2) for length in torch.randint(5, 200, (4000,)).tolist()]
+
+    def collate(rows: list[Any]) -> tuple[Tensor, Tensor]:
+        return pad_sequence([ids for ids, _ in rows], batch_first=True), torch.tensor([label for _, label in rows])
+
+    def loss(model: Any, batch: tuple[Tensor, Tensor]) -> Tensor:
+        mask = (batch[0] > 0)[..., None]
+        return F.cross_entropy((model(batch[0]) * mask).sum(1) / mask.sum(1), batch[1])
+
+    resident: list[int] = []
+    gauge = LambdaCallback(on_train_batch_end=lambda *_: resident.append(_status("VmRSS")))
+    model = nn.Sequential(nn.Embedding(100, 32), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 2))
+    loader: DataLoader = DataLoader(texts, 16, collate_fn=collate)  # type: ignore[arg-type]
+    seconds, tenth = fit(Task(model, loss), loader, steps, private(), gauge, **options), steps // 10
+    return {
+        "time, last tenth over second": median(seconds[-tenth:]) / median(seconds[tenth : 2 * tenth]),
+        "MiB added since the second tenth": (resident[-1] - resident[2 * tenth]) / 2**20,
+    }
+
+
+def _fresh(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
@@ -86,6 +125,22 @@ def peaks_at_small_batches(names: Sequence[str], options: dict[str, Any]) -> Tab
             ordinary, ours = (_fresh(_peak, name, contender, options, size) for contender in (ORDINARY, OURS))
             table[name][f"batches of {size}"] = ours / ordinary
     return table
+
+
+def peaks_with_checkpointing(options: dict[str, Any]) -> Table:
+    """For 8 texts of 256 tokens in 12 narrow GPT-2 blocks, whose memory is nearly all activations."""
+    return {
+        contender: {
+            label: _fresh(_peak_of_long_texts, contender, checkpointing, options) / 2**20
+            for label, checkpointing in (("without, MiB", False), ("with, MiB", True))
+        }
+        for contender in (ORDINARY, OURS)
+    }
+
+
+def growth_on_ragged_text(options: dict[str, Any]) -> Table:
+    """Texts of 5 to 200 tokens, 16 to a step."""
+    return {"2,000 steps": _fresh(_growth, 2000, options)}
 
 
 def peak_at_scale(name: str, batches: int, drawn: int, options: dict[str, Any]) -> int:

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from lightning_persample import PerSampleEngine, PrivacyError, PrivateTraining
 from lightning_persample.gradients import _programs
+from lightning_persample.gradients.replay._replay import Replay
 from tests.gradients.cases import Case, Net, labelled, mlp, padded, parameter
 from tests.gradients.oracle import assert_matches, engine_for, flat, truth
 
@@ -182,6 +183,24 @@ def test_an_error_that_one_real_sample_causes_comes_from_the_users_line():
     case.samples[2] = case.samples[2][0], 7
     with pytest.raises(IndexError, match="Target 7 is out of bounds"):
         engine_for(case)(case.samples)
+
+
+def test_a_stack_that_runs_out_of_memory_is_halved_for_good(monkeypatch):
+    def run(replay, count, inputs):
+        counts.append(count)
+        if count > 2:
+            raise torch.OutOfMemoryError
+        return replay_all(replay, count, inputs)
+
+    case, counts, replay_all = case_of(lambda m, x: x), [], Replay.run
+    monkeypatch.setattr(Replay, "run", run)
+    loader = DataLoader(case.samples, len(case.samples))
+    private = PrivateTraining(case.model, loader, noise_multiplier=0, max_grad_norm=1e9, delta=1e-5)
+    for _ in range(2):
+        next(iter(private)).backward(case.loss_fn)
+    found = flat({name: p.grad for name, p in case.model.named_parameters()}, 0) * len(case.samples)
+    torch.testing.assert_close(found, flat(truth(case)).sum(0))
+    assert counts.count(len(case.samples)) == 1
 
 
 # Stale programs
