@@ -20,6 +20,7 @@ from lightning_persample.plugin import _lightning, _patches
 from lightning_persample.plugin._calls import StepCalls
 from lightning_persample.plugin._logger_calls import SENT, LoggerCalls
 from lightning_persample.plugin._logs import OPTIONS, reduction_of
+from lightning_persample.privacy._curves import eager_gap
 from lightning_persample.privacy._errors import some
 from lightning_persample.privacy._metric_means import is_empty, states_by_metric, value_of
 from lightning_persample.privacy._step import Step
@@ -88,7 +89,8 @@ class PrivateLogs:
         effects, every = step.source.effects, vars(trainer)["log_every_n_steps"]
         written = trainer.loggers and every and (_lightning.logging_step(trainer) + 1) % every == 0
         self._flushes += 1
-        early = not self._complete and self._flushes <= _EARLY_STEPS
+        due = not self._flushes % eager_gap(trainer.strategy.root_device)
+        early = due and not self._complete and self._flushes <= _EARLY_STEPS
         if written or early or step.is_noiseless or not self._flushes % _REFRESH_EVERY:
             self._means, self._exact = step.means(), step.means(exact=True) if step.curves.exact else {}
         self._complete = self._means.keys() >= effects.layout.keys()

@@ -16,7 +16,7 @@ _RELATIVE_NOISE = 0.04  # A window is the shortest whose noise is at most this s
 _LONGEST_WINDOW = 1000
 _MOST_NUMBERS = 1 << 20  # that a key's window keeps
 _REVISE_EVERY = 4  # Ranges are revised this often, which waits for the device,
-_EAGER_STEPS = 12  # and at every step in the first steps of a search.
+_EAGER_STEPS = 12  # and at each `eager_gap` in the first steps of a search.
 _LOOSE = 64  # A range this many times larger than the mean starts a new search.
 _SIGNIFICANT = 3.0  # deviations
 
@@ -25,6 +25,11 @@ _LOW, _HIGH, _CENTRE, _PULL, _EXPECTED, _VARIANCE, _DRAW_VARIANCE = range(7)
 _ABSENT, _ABSENT_VARIANCE, _STAND_IN, _COUNT, _SUM = range(7, 12)
 
 Groups = Iterable[Collection[Hashable]]
+
+
+def eager_gap(device: torch.device) -> int:
+    """The steps between two reads while a mean is not known yet. On an accelerator each read is a wait."""
+    return 1 if device.type == "cpu" else 2
 
 
 class _Release(NamedTuple):
@@ -168,7 +173,7 @@ class Curves:
         """The next step's part of the mechanism. `layout` gives each key's number of elements, in column order."""
         changed = list(layout.items()) != self._layout or device != self._sums.device
         eager = any(t.finder.searching and self._step - t.searched_at <= _EAGER_STEPS for t in self._tracks.values())
-        if not (changed or len(self._unread) >= (1 if eager else _REVISE_EVERY)):
+        if not (changed or len(self._unread) >= (eager_gap(device) if eager else _REVISE_EVERY)):
             return self._sums
         self._revise()
         for key, size in layout.items():

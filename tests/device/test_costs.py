@@ -20,14 +20,14 @@ pytestmark = [needs_a_device, pytest.mark.filterwarnings("ignore")]
 
 
 def counts(task, loader, *callbacks, **options):
-    """The launches and waits of the cheapest step. The first twelve may wait once more, to find the loss's range."""
+    """The launches and waits of the cheapest step."""
     marks = []
 
     def note(*_):
         marks.append([standin.variable(name).value for name in ("launches", "waits")])
 
     noting = L.pytorch.callbacks.LambdaCallback(on_train_batch_end=note)
-    fit(copy.deepcopy(task), loader, *callbacks, noting, max_steps=16, **options)
+    fit(copy.deepcopy(task), loader, *callbacks, noting, max_steps=5, **options)
     return torch.tensor(marks).diff(dim=0).amin(0).tolist()
 
 
