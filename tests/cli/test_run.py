@@ -41,8 +41,8 @@ def test_with_no_arguments_it_trains_the_digits_privately(command):
     assert (model(images).argmax(1) == digits).float().mean() == pytest.approx(summary["val/accuracy"])
 
     logged = read_run(run.folder)
-    assert {"privacy/epsilon", "grad_norm/histogram", "val/accuracy"} <= logged.keys
-    assert not [key for key in logged.keys if key.startswith(("train/", "not_private/"))]
+    assert {"privacy/epsilon", "grad_norm/histogram", "train/loss", "train/accuracy", "val/accuracy"} <= logged.keys
+    assert not [key for key in logged.keys if key.startswith("not_private/")]
     assert not list(run.folder.rglob("output.log")) and not list(run.folder.rglob("wandb-metadata.json"))
     assert (run.folder / "report.png").read_bytes().startswith(b"\x89PNG")
     assert summary["report"]["text"] in run.out and run.folder.name in run.out
