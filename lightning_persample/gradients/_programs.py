@@ -228,13 +228,15 @@ class Programs:
         return _UNSEEN if agree(expected, norms, 5 * twin.tolerance) is False else None
 
     def _blame(self, signature: Signature, error: Exception) -> Obstacle:
-        found = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}, at {users_line(error)}"
+        def told(error: Exception) -> str:
+            return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}, at {users_line(error)}"
+
         try:
             with self._caller.calling():
                 self._caller.objective.evaluate(made_up_batch(signature), signature.rows)
         except torch.OutOfMemoryError:
             raise
-        except Exception:
+        except Exception as own:
             remedy = "Let it run on a sample of ones, and of real numbers between 0 and 1."
-            return Obstacle(f"the step fails on made-up samples, with {found}", remedy)
-        return Obstacle(f"the recorder could not follow the step ({found})", OUR_LIMIT)
+            return Obstacle(f"the step fails on made-up samples, with {told(own)}", remedy)
+        return Obstacle(f"the recorder could not follow the step ({told(error)})", OUR_LIMIT)
