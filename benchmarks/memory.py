@@ -1,4 +1,4 @@
-"""Peak memory of a fit, each in a fresh process: with the model and the first check, and without the imports."""
+"""Peak memory of a fit, each in a fresh process: with the model and the first step, and without the imports."""
 
 import multiprocessing
 import re
@@ -118,7 +118,7 @@ def peaks(names: Sequence[str], rivals: bool, options: dict[str, Any]) -> Table:
 
 
 def peaks_at_small_batches(names: Sequence[str], options: dict[str, Any]) -> Table:
-    """A model that is sized to its device has room for few samples, and the first check must fit there too."""
+    """A model that is sized to its device has room for few samples, and the first step must fit there too."""
     table: Table = {name: {} for name in names}
     for name in names:
         for size in 2, 4:

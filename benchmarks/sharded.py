@@ -22,7 +22,7 @@ from lightning_persample import PrivateTraining
 
 WIDTH, DEPTH, WORDS = 1024, 8, 8192
 BATCH, LENGTH = 4, 64  # On each rank.
-WARM_UP = 1  # It holds the first check.
+WARM_UP = 1  # It holds the recording.
 
 
 def _training(width: int, private: bool, device: torch.device) -> Callable[[], None]:
@@ -96,7 +96,7 @@ def _on_fresh_ranks(function: Callable, size: int, accelerator: str) -> list:
 
 
 def peaks(accelerator: str) -> Table:
-    """The largest of four ranks' peaks over two steps: with the model and the first check, without the imports."""
+    """The largest of four ranks' peaks over two steps: with the model and the first step, without the imports."""
     if accelerator == "cuda" and torch.cuda.device_count() < 4:
         return {}
     ordinary, ours = (max(_on_fresh_ranks(partial(_peak, private), 4, accelerator)) for private in (False, True))

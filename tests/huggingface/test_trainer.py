@@ -92,7 +92,7 @@ def test_logs_are_means_over_the_real_rows():
     assert not {"num_tokens", "total_flos"} & {*last, *summary}
 
 
-def test_without_statistics_no_value_from_the_data_is_logged():
+def test_no_value_from_the_data_is_logged_before_it_has_a_noisy_mean():
     trainer = dpo(language_model(lora=True), max_steps=2)
     make_private(trainer, statistics="off", **NOISY)
     assert math.isnan(trainer.train().training_loss)

@@ -183,3 +183,18 @@ def test_no_hook_sees_the_keys_of_a_real_item():
     items = [(x, y, {"age": 1.0, f"diagnosis {at}": 1.0}) for at, (x, y) in enumerate(ROWS)]
     trainer(private(expected_batch_size=4), max_steps=1).fit(model, DataLoader(items, 4, collate_fn=collate))
     assert seen == ["age"]
+
+
+def test_state_that_only_a_special_method_names():
+    class Buffer(Dataset):
+        def __setitem__(self, key, value):
+            self.kept.append(value)
+
+    def step(m, x, y):
+        buffer[0] = x.tolist(), x
+        return classify(m, x, y)
+
+    buffer = Buffer()
+    buffer.kept = []
+    fit(step, ROWS)
+    assert not buffer.kept

@@ -49,10 +49,10 @@ _LIBRARY_DEPTH = 3  # How many objects of libraries are entered one after the ot
 _PLAIN_DICTS = (dict, OrderedDict)
 LARGE = 1000
 """A container with more items is compared as a whole, and is left alone if it is a library's, such as a vocabulary."""
-# What Lightning calls in a step, and what leads on from a module.
+# What Lightning calls in a step, what leads on from a module, and the methods that syntax calls without naming them.
 _ENTRIES = frozenset(
     "training_step forward on_before_batch_transfer transfer_batch_to_device on_after_batch_transfer modules "
-    "parameters buffers forward_hooks forward_pre_hooks".split()
+    "parameters buffers forward_hooks forward_pre_hooks call setattr setitem delitem iadd next".split()
 )
 _ANY_NAME = frozenset({"getattr", "vars", "__dict__", "globals", "eval"})
 

@@ -132,6 +132,7 @@ def _assumptions(report: "PrivacyReport", unit: str) -> list[str]:
         "records elsewhere in it.",
         f"No {unit}'s data depends on another's: the dataset blends no items, and scales none by the others.",
         "The size of the training data may be made public.",
+        "The layout of 16 fixed items may be made public: their containers and shapes, and which fields hold ids.",
         *(
             [f"All rows of one {unit} have the same id, and the number of rows may be public."]
             if report.grouped
