@@ -44,7 +44,7 @@ ARGUMENTS = {
     "PerSampleGradients": "every_n_steps grad_sample method",
 }
 ARGUMENTS["PrivateTraining"] = "model loader epochs micro_batch_size method continues privacy"
-EVERYWHERE = {"torch", "numpy", "_torch", "_patch"}
+EVERYWHERE = {"_errors", "torch", "numpy", "_torch", "_patch"}
 MAY_IMPORT = {
     "model": set(),
     "data": {"model", "lightning_utilities"},
