@@ -20,7 +20,7 @@ from lightning_persample.data._signature import Signature
 from lightning_persample.gradients._caller import Caller
 from lightning_persample.gradients._remarks import Remarks
 from lightning_persample.gradients.loop._changes import CONTENTS, Change
-from lightning_persample.gradients.loop._reach import reach
+from lightning_persample.gradients.loop._reach import contents_of
 from lightning_persample.gradients.recording._proxies import Number
 from lightning_persample.gradients.recording._recording import Recording, Style, agree, record
 from lightning_persample.model._index import ModelIndex
@@ -116,7 +116,7 @@ class KeptState:
             for change in changes:
                 change.redo()
             from_values = [change for change in changes if change not in tables]
-            held = reach([change.appended or change.after for change in from_values])
+            held = contents_of(*(change.appended or change.after for change in from_values))
             tensors = [tensor for tensor in held.tensors if id(tensor) not in known]
             tensors += [change.holder for change in from_values if isinstance(change.holder, Tensor)]
             tensors += [each.tensor for each in held.ours if type(each) is Number]
@@ -143,7 +143,7 @@ class KeptState:
 def tables_in(recording: Recording) -> list[Change]:
     """The changes that store tensors into which no value of the sample has gone."""
     plain = [] if recording.reads_numbers else [c for c in recording.effects.changes if c not in recording.from_sample]
-    return [change for change in plain if reach([change.after]).tensors]
+    return [change for change in plain if contents_of(change.after).tensors]
 
 
 def _without_gradients(changes: Sequence[Change]) -> list[Change]:

@@ -19,7 +19,7 @@ from lightning_persample.gradients._caller import Caller
 from lightning_persample.gradients._metrics import METRIC
 from lightning_persample.gradients._stored import STORED, map_stored
 from lightning_persample.gradients.loop._changes import Change
-from lightning_persample.gradients.loop._reach import reach
+from lightning_persample.gradients.loop._reach import contents_of
 from lightning_persample.gradients.recording._proxies import Number, Proxy
 from lightning_persample.gradients.recording._recording import Recording, Style, record
 
@@ -172,7 +172,7 @@ def _is_plain(key: Hashable, value: Any, recording: Recording) -> bool:
 
 
 def _is_blank(value: Any) -> bool:
-    held = reach([value])
+    held = contents_of(value)
     return not (held.tensors or held.arrays or any(isinstance(each, Proxy) for each in held.ours))
 
 

@@ -92,6 +92,11 @@ def reach(roots: Iterable[Any], without: Iterable[Any] = ()) -> Reach:
     return walk.found
 
 
+def contents_of(*values: Any) -> Reach:
+    """What these values hold. Their packages, unlike a root's, are not taken for the user's own code."""
+    return reach([[each] for each in values])
+
+
 def _package_of_root(root: Any) -> str | None:
     root = root.func if isinstance(root, partial) else root
     return (getattr(root, "__module__", None) or "").partition(".")[0]

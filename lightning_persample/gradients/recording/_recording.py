@@ -21,7 +21,7 @@ from lightning_persample.gradients._errors import Obstacle, users_line
 from lightning_persample.gradients.forms._precision import squared_norms
 from lightning_persample.gradients.loop._backward import map_gradient
 from lightning_persample.gradients.loop._changes import Change
-from lightning_persample.gradients.loop._reach import reach
+from lightning_persample.gradients.loop._reach import contents_of
 from lightning_persample.gradients.recording._functions import Functions
 from lightning_persample.gradients.recording._proxies import Number, Opaque, Proxy
 from lightning_persample.gradients.recording._recorder import Recorder
@@ -276,7 +276,7 @@ def _note_effects(recorder: Recorder, found: Recording) -> None:
         elif not issubclass(type(value), Proxy):
             (found.constants if isinstance(value, (Tensor, numbers.Number)) else found.notes)[key] = value
     for change in found.effects.changes:
-        held = reach([change.appended or change.after])
+        held = contents_of(change.appended or change.after)
         tensors = [*held.tensors, *([change.holder] if isinstance(change.after, Tensor) else [])]
         read = any(type(each) is float and each in recorder.float_reads for each in change.appended or [change.after])
         if read or any(map(recorder.is_data, tensors)) or any(isinstance(each, Proxy) for each in held.ours):
