@@ -61,6 +61,7 @@ class State:
         self._large = sorted((a for a in found.arrays if a.size > LARGEST_ARRAY), key=lambda a: a.base is not None)
         self._generators = list(map(read_generator, found.generators))
         self._written: list[tuple[Tensor, Tensor]] = []
+        self._alike: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}  # What one call of `copy_each` can take.
         self._names: dict[Any, str] = {}
         self.drew = False
         """Whether the latest call drew from a generator of its own."""
@@ -234,8 +235,12 @@ class State:
         # Where the rest is watched, small tensors are copied even so, as NumPy may write to them unseen.
         few = self._tensors if complete else [t for t in self._tensors if type(t) is Tensor and t.numel() <= _SMALL]
         tensors = [t for t in few[:_MOST_COPIED] if t.numel() and 0 not in t.stride() and not t.is_inference()]
-        self._targets = [tensor.data for tensor in tensors]
-        return tensors, [target.clone() for target in self._targets], complete
+        copies = [tensor.detach().clone() for tensor in tensors]
+        for tensor, kept in zip(tensors, copies, strict=True):
+            targets, sources = self._alike.setdefault((tensor.device, tensor.dtype), ([], []))
+            targets.append(tensor.data)
+            sources.append(kept)
+        return tensors, copies, complete
 
     def _copy_back(self, versions: list[int], changes: list[Change]) -> None:
         tensors, copies, _ = self._copies
@@ -243,7 +248,8 @@ class State:
             for tensor, kept, before, after in zip(tensors, copies, versions, now, strict=True):
                 if before != after:
                     changes.append(Change(tensor, CONTENTS, kept, tensor.detach().clone()))
-        _torch.copy_each(self._targets, copies)
+        for targets, sources in self._alike.values():
+            _torch.copy_each(targets, sources)
 
     @cached_property
     def storages(self) -> set[int | None]:
