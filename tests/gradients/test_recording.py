@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from lightning_persample import PerSampleEngine, PrivacyError, PrivateTraining
 from lightning_persample.gradients import _programs
+from lightning_persample.gradients.forms._basic import Rows
 from lightning_persample.gradients.replay._replay import Replay
 from tests.gradients.cases import Case, Net, labelled, mlp, padded, parameter
 from tests.gradients.oracle import assert_matches, engine_for, flat, truth
@@ -473,3 +474,14 @@ def test_float16_runs_an_overflowing_sample_again_at_a_lower_scale():
             next(iter(private)).backward(loss_fn)
         found = flat({name: p.grad for name, p in model.named_parameters()}, 0)
         torch.testing.assert_close(found, 1e-3 * F.normalize(rows).mean(0), rtol=0, atol=1e-5)
+
+
+def test_a_tied_embedding_needs_no_table_for_each_sample(monkeypatch):
+    model = Net(None, table=nn.Embedding(500, 16))
+    texts = [torch.tensor([3, 7, 3, 499]) - shift for shift in range(3)]
+    case = Case(model, lambda ids: F.cross_entropy((model.table(ids) @ model.table.weight.T).mT, ids), texts)
+    with monkeypatch.context() as patch:
+        patch.setattr(Rows, "dense", None)
+        found = engine_for(case, method="graph")(texts)
+        found.norms()
+    assert_matches(found, truth(case))

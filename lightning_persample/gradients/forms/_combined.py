@@ -148,8 +148,8 @@ _KEEP_ELEMENTS = 2**20
 
 def _joined(forms: list[Form]) -> list[Form]:
     """Forms of one type in one window, as one where the type allows it."""
-    if len(forms) == 1:
-        return forms
+    if len(forms) == 1:  # The norm of rows that are not distinct would take a whole table for each sample.
+        return [forms[0].compact()] if isinstance(forms[0], Rows) else forms
     if factored := [form for form in forms if isinstance(form, Factored)]:
         left, right = torch.cat([form.left for form in factored], 2), torch.cat([form.right for form in factored], 2)
         return [Factored(left, right).compact()]
