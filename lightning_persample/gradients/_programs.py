@@ -1,7 +1,7 @@
 """The cache of programs. Before a batch uses one, the user's code is run again, to show that it still holds."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,6 +45,7 @@ class Entry:
     explained: bool = False
     python_in_backward: bool = False
     repeatable: Recording | None = None
+    fields_behind_guards: Sequence[set[int]] = ()
 
 
 @dataclass
@@ -189,9 +190,10 @@ class Programs:
                     self._verdicts.popitem(last=False)
             if (obstacle := self._verdicts[outline]) is None:
                 self.recorded += 1
-                return Entry(
-                    program, style, recording.forward, outline, python_in_backward=recording.python_in_backward
-                )
+                entry = Entry(program, style, recording.forward, outline)
+                entry.python_in_backward = recording.python_in_backward
+                entry.fields_behind_guards = tape.fields_behind_guards()
+                return entry
         sorter = Program.of_guards(replace(tape, calls=tape.calls[:calls], answers=tape.answers[:guards]))
         failed = recording.obstacle is None and recording.error is not None
         return Entry(sorter, style, recording.forward, outline, obstacle=obstacle, failed=failed)

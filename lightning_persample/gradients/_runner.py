@@ -15,7 +15,7 @@ from lightning_persample.data._units import Units
 from lightning_persample.gradients._caller import Caller, uncompiled
 from lightning_persample.gradients._errors import OUR_LIMIT, Obstacle
 from lightning_persample.gradients._explain import explanation
-from lightning_persample.gradients._programs import Answers, Bound, Programs
+from lightning_persample.gradients._programs import Answers, Bound, Entry, Programs
 from lightning_persample.gradients._remarks import Remarks
 from lightning_persample.gradients._shapes import Shapes
 from lightning_persample.gradients.forms._basic import Dense
@@ -28,6 +28,7 @@ METHODS = ("auto", "graph", "loop")
 _LOOP_ELEMENTS = 2**22  # Small gradients from the loop are stacked up to this size, and then measured together.
 _SCALE_STEP, _LEAST_SCALE = 2.0**-8, 2.0**-20
 _BAD_SAMPLE = f"Look for an item that the step cannot take, such as one whose label is too large. If none: {OUR_LIMIT}"
+_PADDED_BRANCH = Obstacle("padding changes the gradient on one of the step's branches", "Mask the padding there too.")
 
 Gradients = Iterator[MicroBatchGradients]
 
@@ -118,13 +119,23 @@ class Runner:
         entry = self.programs.get(bucket, (), scale).entry
         if entry.failed and not entry.program.answers:  # as when the bucket is longer than the model takes
             return False
-        # Weights that start at zero can hide padding, so the test is repeated at growing gaps.
-        if entry.obstacle or self.shapes.is_masked(
-            self._caller, bucket, (entry.outline, self._batches.bit_length() // 2)
-        ):
+        if entry.obstacle or self.shapes.is_masked(self._caller, bucket, self._occasion(entry)):
             return True
         self.remarks.of_padding()
         return False
+
+    def _branch_pads_soundly(self, signature: Signature, entry: Entry) -> bool:
+        """The same for a branch that the made-up samples need not take by themselves."""
+        answers = entry.program.answers[: self.shapes.unpadded_guards(entry.fields_behind_guards)]
+        if not answers or self.shapes.bucket_of(signature) != signature:
+            return True
+        if not (masked := self.shapes.is_masked(self._caller, signature, self._occasion(entry), answers)):
+            self.remarks.of_padding()
+        return masked
+
+    def _occasion(self, entry: Entry) -> Hashable:
+        """Weights that start at zero can hide padding, so its test is repeated at growing gaps."""
+        return entry.outline, self._batches.bit_length() // 2
 
     def _has_program(self, signature: Signature, *, padded: bool = True) -> bool:
         if self.asked != "auto":
@@ -176,6 +187,10 @@ class Runner:
         self.programs.served(units.signature, scale, bound)
         if entry.obstacle is not None:
             yield from self._hindered(units, scale, entry.obstacle, first=entry.failed or not caller.private)
+            return
+        if not self._branch_pads_soundly(units.signature, entry):
+            del found
+            yield from self._hindered(units, scale, _PADDED_BRANCH, first=False)
             return
         self.replayed = True
         self._note_handling(bound, found.forms)

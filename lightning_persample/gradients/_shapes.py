@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from lightning_persample.data._buckets import Padding
@@ -66,10 +67,18 @@ class Shapes:
             for shapes in self._usual
         )
 
-    def is_masked(self, caller: Caller, bucket: Signature, occasion: Hashable) -> bool:
-        """Whether padding to this bucket leaves a gradient as it is. That is tested once for each `occasion`."""
-        if (key := (bucket.shapes, occasion)) not in self._masked:
+    def unpadded_guards(self, fields_behind_guards: Sequence[set[int]]) -> int:
+        """How many of the first guards owe nothing to a padded field, as a branch on the label does."""
+        padded = self._padding.values.keys() if self._padding else set()
+        return len(list(takewhile(padded.isdisjoint, fields_behind_guards)))
+
+    def is_masked(self, caller: Caller, bucket: Signature, occasion: Hashable, answers: tuple[Any, ...] = ()) -> bool:
+        """Whether padding to this bucket leaves a gradient as it is, with these first answers to the guards.
+
+        That is tested once for each `occasion`.
+        """
+        if (key := (bucket.shapes, occasion, answers)) not in self._masked:
             if len(self._masked) > _MOST_VERDICTS:
                 self._masked.clear()
-            self._masked[key] = self._padding is not None and not sees_padding(caller, self._padding, bucket)
+            self._masked[key] = self._padding is not None and not sees_padding(caller, self._padding, bucket, answers)
         return self._masked[key]

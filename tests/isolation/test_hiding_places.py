@@ -154,7 +154,23 @@ def on_the_last_tokens(m, ids, y):
     return masked_mean(m, m.body(ids[:, -24:]), ids[:, -24:], y)
 
 
-@pytest.mark.parametrize(("step", "warned"), [(with_a_table_that_grows, False), (on_the_last_tokens, True)])
+def unmasked_for_some_labels(m, ids, y):
+    return F.cross_entropy(m.head(m.body(ids).mean(1)), y) if y[0] >= 3 else masked_mean(m, m.body(ids), ids, y)
+
+
+def masked_on_both_branches(m, ids, y):
+    return masked_mean(m, m.body(ids).sin() if y[0] >= 3 else m.body(ids), ids, y)
+
+
+@pytest.mark.parametrize(
+    ("step", "warned"),
+    [
+        (with_a_table_that_grows, False),
+        (on_the_last_tokens, True),
+        (unmasked_for_some_labels, True),
+        (masked_on_both_branches, False),
+    ],
+)
 def test_ragged_text_that_padding_could_spoil(step, warned):
     texts = [(torch.arange(length) % 29 + 1, length % 5) for length in (3, 5, 9, 18, 20, 22, 24, 26, 19, 35)]
     found = fit(step, texts, collate=padded_ids, body=embedding)

@@ -72,10 +72,10 @@ def float_obstacle(
     return None
 
 
-def sees_padding(caller: Caller, padding: Padding, target: Signature) -> bool:
+def sees_padding(caller: Caller, padding: Padding, target: Signature, answers: Sequence[bool | int]) -> bool:
     """False only if made-up samples of both signs get the same gradient padded to `target`, unpadded, and with junk."""
     pairs, earlier = [], list[torch.Tensor]()
-    measured = partial(record, caller, floats=None, measure=True, still=True)
+    measured = partial(record, caller, answers=answers, floats=None, measure=True, still=True)
     for fill in Fill.USUAL, Fill.NEGATIVE:
         signature, inputs = taken_apart(caller.collate([made_up_sample(padding.short, fill)]), 1)
         if signature.structure != padding.structure:

@@ -85,6 +85,15 @@ class Tape:
                     memories.add(layouts[number].memory)
         return kept[::-1]
 
+    def fields_behind_guards(self) -> list[set[int]]:
+        """For each guard, the sample's fields on which its answer depends."""
+        found = []
+        for end, call in enumerate(self.calls):
+            if call.op is guard:
+                behind = [call, *(self.calls[each] for each in self.needed(operands(call), range(end), checks=False))]
+                found.append({number for each in behind for number in operands(each) if number < self.inputs})
+        return found
+
     def origins(self, numbers: Iterable[int]) -> dict[int, int]:
         """For each of these slots, the first one of which it is only a copy."""
         origins = {number: number for number in numbers}
