@@ -477,7 +477,7 @@ def test_float16_runs_an_overflowing_sample_again_at_a_lower_scale():
 
 
 def test_a_tied_embedding_needs_no_table_for_each_sample(monkeypatch):
-    model = Net(None, table=nn.Embedding(500, 16))
+    model = Net(None, table=nn.Embedding(5000, 16))
     texts = [torch.tensor([3, 7, 3, 499]) - shift for shift in range(3)]
     case = Case(model, lambda ids: F.cross_entropy((model.table(ids) @ model.table.weight.T).mT, ids), texts)
     with monkeypatch.context() as patch:

@@ -144,12 +144,14 @@ class Streamed(Form):
 
 
 _KEEP_ELEMENTS = 2**20
+_SMALL_TABLE = 2**16  # Up to here, building each table costs less than the launches that would spare it.
 
 
 def _joined(forms: list[Form]) -> list[Form]:
     """Forms of one type in one window, as one where the type allows it."""
     if len(forms) == 1:  # The norm of rows that are not distinct would take a whole table for each sample.
-        return [forms[0].compact()] if isinstance(forms[0], Rows) else forms
+        large = isinstance(forms[0], Rows) and torch.Size(forms[0].shape).numel() > _SMALL_TABLE
+        return [forms[0].compact()] if large else forms
     if factored := [form for form in forms if isinstance(form, Factored)]:
         left, right = torch.cat([form.left for form in factored], 2), torch.cat([form.right for form in factored], 2)
         return [Factored(left, right).compact()]
