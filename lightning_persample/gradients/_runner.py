@@ -119,7 +119,9 @@ class Runner:
         entry = self.programs.get(bucket, (), scale).entry
         if entry.failed and not entry.program.answers:  # as when the bucket is longer than the model takes
             return False
-        if entry.obstacle or self.shapes.is_masked(self._caller, bucket, self._occasion(entry)):
+        # An obstacle behind a guard is that of the branch last served, and must not decide the padding of others.
+        always_on_the_loop = entry.obstacle is not None and not entry.program.answers
+        if always_on_the_loop or self.shapes.is_masked(self._caller, bucket, self._occasion(entry)):
             return True
         self.remarks.of_padding()
         return False
