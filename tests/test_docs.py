@@ -1,17 +1,19 @@
 """The Python in the README, the docs and the docstrings runs, and the links lead somewhere."""
 
 import doctest
+import importlib
 import re
 from pathlib import Path
 
 import pytest
 
-from lightning_persample.data import _buckets
-from lightning_persample.gradients import _autograd, _engine
-from lightning_persample.privacy import _clipping, _training
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / name for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md")] + sorted(ROOT.glob("docs/*.md"))
+WITH_EXAMPLES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for path in sorted(ROOT.glob("lightning_persample/**/*.py"))
+    if b">>> " in path.read_bytes()
+]
 
 
 def blocks(page):
@@ -26,11 +28,11 @@ def test_the_code_runs(page):
         exec(compile(block, page.name, "exec"), namespace)
 
 
-@pytest.mark.parametrize("module", [_autograd, _buckets, _clipping, _engine, _training])
+@pytest.mark.parametrize("module", WITH_EXAMPLES)
 def test_docstring_examples(module):
     import torch
 
-    failed, attempted = doctest.testmod(module, extraglobs={"torch": torch})
+    failed, attempted = doctest.testmod(importlib.import_module(module), extraglobs={"torch": torch})
     assert attempted and not failed
 
 

@@ -37,6 +37,19 @@ class FModule(nn.Module):
 
     Each gives a new model, shaped as the first operand. ``a ** p`` is the p-norm. It holds no state of its own
     but ``ingraph``, so ``class Model(FModule, LightningModule)`` works.
+
+    A result keeps the first operand's dtypes, devices, mode, frozen flags, ties, and integer and non-persistent
+    buffers. The constructor is not called. Models that differ in a key, a shape or a tie raise a ``ValueError``.
+
+    ``norm(p=2)``, ``normalize()`` (in place), ``dot(other)`` and ``cos_sim(other)`` are methods too, unless a submodule
+    has that name. ``__sizeof__()`` gives the bytes of parameters and buffers.
+
+    Examples:
+        >>> class Net(FModule, nn.Linear):
+        ...     pass
+        >>> a, b = Net(4, 1), Net(4, 1)
+        >>> bool(((a + b) / 2 - 0.5 * a - 0.5 * b).norm() < 1e-6)
+        True
     """
 
     ingraph: bool = False
@@ -118,7 +131,11 @@ class FModule(nn.Module):
             tensor.detach().copy_(source[name].detach())
 
     def op_with_graph(self) -> None:
-        """Enter graph mode: results are differentiable with respect to the operands, and in graph mode too."""
+        """Enter graph mode: results are differentiable with respect to the operands, and in graph mode too.
+
+        Buffers are part of that graph. BatchNorm refuses running statistics that require a gradient, so a model with
+        them cannot run after being scaled by a tensor that requires one.
+        """
         self.ingraph = True
 
     def op_without_graph(self) -> None:

@@ -60,8 +60,9 @@ def graph_parameters(output: Tensor, *, include_leaves: bool = False) -> list[Te
 def count_parameters(output_or_module: Tensor | nn.Module, *, include_leaves: bool = False) -> int:
     """The number of trainable elements behind a tensor, or in a module. Tied weights count once.
 
-    >>> count_parameters(nn.Linear(7, 5))
-    40
+    Examples:
+        >>> count_parameters(nn.Linear(7, 5))
+        40
     """
     if isinstance(output_or_module, nn.Module):
         return sum(parameter.numel() for parameter in output_or_module.parameters() if parameter.requires_grad)

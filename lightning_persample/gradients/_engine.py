@@ -22,10 +22,14 @@ class PerSampleEngine:
     and replays it for all samples at once. `"loop"` calls it on each sample. `"auto"` uses the graph method where the
     loss can be recorded, and otherwise warns and uses the loop. No parameter's `.grad` is changed.
 
-    >>> model = nn.Linear(2, 1, bias=False)
-    >>> engine = PerSampleEngine(model, lambda x: model(x).sum())
-    >>> engine([torch.tensor([3.0, 4.0]), torch.tensor([0.0, 1.0])]).norms()
-    tensor([5., 1.])
+    Call the engine with a list of uncollated samples, which may differ in size, to get their `SampleGradients`. If
+    `loss_fn` has side effects, such as a metric's update, it is also called on the real samples, so that they happen.
+
+    Examples:
+        >>> model = nn.Linear(2, 1, bias=False)
+        >>> engine = PerSampleEngine(model, lambda x: model(x).sum())
+        >>> engine([torch.tensor([3.0, 4.0]), torch.tensor([0.0, 1.0])]).norms()
+        tensor([5., 1.])
     """
 
     def __init__(

@@ -15,7 +15,8 @@ class SampleGradients:
     """The gradients of `B` samples, in the order in which the samples were given.
 
     Results are float32 or wider. Those by name cover every trainable parameter, with zeros for an unused one.
-    `method` is `"graph"` or `"loop"`.
+    `method` is `"graph"` or `"loop"`. On the graph method only `materialize` needs room for all the gradients. On the
+    loop this object holds them all.
     """
 
     def __init__(self, parts: list[MicroBatchGradients], parameters: dict[str, nn.Parameter], method: str) -> None:

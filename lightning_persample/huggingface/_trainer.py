@@ -43,6 +43,11 @@ def make_private(
 ) -> "TrainerPrivacy":
     """Make `trainer.train()` run DP-SGD, and `trainer.save_model()` store the privacy ledger beside the weights.
 
+    Each unit's loss is the trainer's own `compute_loss` on that unit alone, so it is a mean over the unit's own tokens.
+    A draw's expected number of rows is `per_device_train_batch_size`, times `gradient_accumulation_steps`, times the
+    number of processes. TRL's fused head is replaced by the model's logits: if those do not fit in memory, pass a
+    smaller `micro_batch_size`.
+
     Args:
         trainer: A `transformers.Trainer`, or TRL's `SFTTrainer` or `DPOTrainer`. It is changed in place.
         group_by: Whose each row of `trainer.train_dataset` is: a column's name, a function of a row, or a list of ids.

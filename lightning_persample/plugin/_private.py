@@ -69,18 +69,23 @@ class DifferentialPrivacy(Accounted, Returning):
     then (``epsilon``, ``delta``)-private for adding or removing one item of the dataset. A set-up in which that would
     not hold raises ``PrivacyError``.
 
-    Under manual optimization, ``training_step`` gets a :class:`Draw` in place of a batch. ``max_grad_norm`` and
-    ``noise_multiplier`` can be set between steps.
+    Under manual optimization, ``training_step`` gets a ``Draw`` in place of a batch. ``max_grad_norm`` and
+    ``noise_multiplier`` can be set between steps. A resume restores them, unless it is given other first values.
 
     Args:
         delta: The delta of the guarantee, usually well below one over the dataset's size.
         max_grad_norm: The bound on each sample's gradient norm; with adaptive clipping, its first value. With
-            ``clipping="per_layer"`` it may map the paths of parameters or modules to their own bounds.
+            ``clipping="per_layer"`` it may map the paths of parameters or modules to their own bounds, as in
+            ``{"encoder": 0.6, "head.weight": 0.8, "": 0.1}``. A parameter belongs to the longest path that holds it,
+            and a module's parameters are clipped together. The L2 norm of the bounds sets every layer's noise.
         target_epsilon: Set the noise so that training ends within this. Give this or ``noise_multiplier``.
         noise_multiplier: The noise of a whole step, statistics included, over its sensitivity. 0 gives no privacy.
-        noise_schedule: With ``target_epsilon``, the relative noise of equally long stages of the run. ``[2, 1]`` gives
-            the first half twice the noise of the second.
-        clipping: ``"flat"``, ``"per_layer"``, ``"automatic"`` or ``"adaptive"``.
+        noise_schedule: With ``target_epsilon``, the relative noise of up to 32 equally long stages of the run.
+            ``[2, 1]`` gives the first half twice the noise of the second.
+        clipping: How a gradient is brought within the bound ``C``. ``"flat"`` scales it by ``min(1, C / norm)``.
+            ``"per_layer"`` clips each of ``K`` tensors to ``C / sqrt(K)``. ``"automatic"`` scales it by
+            ``C / (norm + 0.01 C)``. ``"adaptive"`` is flat, while ``C`` follows a quantile of earlier noisy norms, by
+            at most a factor of 2 a step and 16,000 in all. All four have the same guarantee.
         clipping_quantile: The quantile of the norms that adaptive clipping follows.
         expected_batch_size: The mean size of a draw, over all ranks. By default the loader's ``batch_size`` times the
             number of ranks times ``accumulate_grad_batches``.
@@ -90,21 +95,25 @@ class DifferentialPrivacy(Accounted, Returning):
         method: ``"graph"`` records the step on a made-up sample and replays it, which is fast. ``"loop"`` runs one
             sample at a time. ``"auto"`` uses the first where the step can be recorded.
         statistics: Log gradient norms from a noisy histogram (``"private"``), without noise and under
-            ``not_private/`` (``"exact"``), or not at all (``"off"``).
+            ``not_private/`` (``"exact"``), or not at all (``"off"``). The last two save 1% of the noise, unless the
+            clipping is adaptive.
         secure_noise: False takes an accelerator's noise from its own generator, which is faster and not cryptographic.
             A CPU's always is.
-        seed: Makes the run repeatable. The guarantee then lasts only while the seed is secret.
+        seed: Makes the run repeatable. The guarantee then lasts only while the seed is secret, and serves one run.
         continues: The report, checkpoint or run folder of an earlier run whose weights this one starts from, other
             than by a resume, or the ``state_dict()`` of its Opacus accountant. ``epsilon``, ``steps``,
             ``target_epsilon`` and ``total_steps`` then count both.
         group_by: Protects all rows of one person together. It is one id for each row, where ``ids[i]`` belongs to
             ``loader.dataset[i]``, or a function from an item to its id. A group is drawn whole, its gradient is that
-            of its rows as one batch, and ``expected_batch_size`` counts groups.
+            of its rows as one batch, and ``expected_batch_size`` counts groups. It is never split, even past
+            ``micro_batch_size``. Its rows run one by one, and are averaged, if they cannot be collated together or if
+            micro-batches hold one sample.
         unit: What the report calls that which is protected, such as ``"patient"``.
         bands: Above 1, each step's noise takes back part of that of the ``bands - 1`` steps before it, which are kept
-            in memory. It helps most with small batches and few epochs. ``"auto"`` chooses, within 1 GiB.
-        budget, share: A study's ``PrivacyBudget``, and the share of it that training takes. They take the place of
-            ``target_epsilon`` and ``delta``.
+            in memory. It helps most with small batches and few epochs. ``"auto"`` takes the fewest whose error is
+            within 1% of the least, in at most 1 GiB. Bands times the sample rate must not pass 1, nor the bands 1,024.
+        budget: A study's ``PrivacyBudget``. With ``share``, it takes the place of ``target_epsilon`` and ``delta``.
+        share: The part of the budget that training takes. All of it is taken at the first step.
         validation_share: Under a budget, the share that the fit's validations divide. What they log is then noisy.
             ``"public"`` declares the validation and test data public instead.
         validation_group_by: As ``group_by``, for the validation data. It is needed unless ``group_by`` is a function.

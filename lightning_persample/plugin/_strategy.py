@@ -23,12 +23,26 @@ class PerSampleStrategy(DDPStrategy):
 
     A batch is cut into micro-batches that the loader's own ``collate_fn`` can take, and ``training_step`` runs on each.
     The step is the mean of the samples' own gradients, over all ranks and accumulated batches, reduced once. With
-    :class:`DifferentialPrivacy`, that callback makes the step. Validation, test and predict take ragged batches too.
+    ``DifferentialPrivacy``, that callback makes the step. Validation, test and predict take ragged batches too.
+
+    What the module sees in evaluation, and in training without privacy:
+
+    - The steps and the three transfer hooks run once a micro-batch. Other hooks and schedulers run as often as usual.
+    - A hook's ``batch`` is only the first micro-batch, or a placeholder of zeros if there are no samples.
+    - A hook's ``outputs``, and each prediction, cover all samples. Evaluation keeps their order, and training does not.
+    - ``self.log`` logs once a batch, and weights a mean by the number of samples. A torchmetrics object is exact over
+      the epoch, and its step value is the mean over the micro-batches.
+    - A collate function that pads still pads in evaluation, unless ``micro_batch_size`` is 1.
+    - ``p.grad`` is set in the last accumulated batch. An unused parameter gets zeros.
+
+    Ranks share out what the sampler yields, and repeat no item. Where the samples are out of reach (several loaders,
+    ``batch_size=None``, a loader class with its own ``__iter__``), each batch runs whole. Manual optimization and
+    ``dataloader_iter`` are refused.
 
     Args:
         micro_batch_size: The most samples in one call of a step. By default, the loader's ``batch_size``.
         start_method: ``"popen"``, ``"spawn"``, ``"fork"`` (for notebooks) or ``"forkserver"``.
-        launch_arguments: ``DDPStrategy``'s ``cluster_environment``, ``process_group_backend``, ``timeout``,
+        **launch_arguments: ``DDPStrategy``'s ``cluster_environment``, ``process_group_backend``, ``timeout``,
             ``accelerator``, ``parallel_devices``, ``checkpoint_io`` and ``precision_plugin``.
     """
 

@@ -55,6 +55,7 @@ class MembershipAudit:
     Each canary is trained on or not by the toss of a secret coin. The attack guesses the coins from the canaries'
     losses, and its right guesses give a lower bound on epsilon (Steinke, Nasr and Jagielski, arXiv 2305.08846). It
     suits any model and any training. A bound of 0 says that this attack failed, not that the model is private.
+    Five choices of how many canaries to guess are tried, and share the chance of error.
 
     Args:
         canaries: Items in the form of the training set's. Unusual ones, such as mislabelled images or random

@@ -45,6 +45,9 @@ class Draw:
     def backward(self, loss_fn: LossFunction, *, parameters: Parameters = None) -> None:
         """Set each `p.grad` to the samples' clipped gradients and the noise, over the expected size, and account it.
 
+        Autocast works around this call, with no `GradScaler`. If `loss_fn` raises on a real sample, the step counts as
+        spent, and the next draw works.
+
         Args:
             loss_fn: From a collated batch to a scalar, to one loss a sample, or to None for zero. It is called on
                 made-up samples, and on real ones only if it cannot be recorded. Its side effects happen once a step.

@@ -39,16 +39,6 @@ class PrivateTraining(Accounted):
 
     Iterating over it gives one epoch of draws. `draw.backward(loss_fn)` sets each `p.grad` to a private gradient.
 
-    >>> model = nn.Linear(2, 1)
-    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    >>> loader = DataLoader(torch.randn(40, 2), batch_size=10)
-    >>> private = PrivateTraining(model, loader, noise_multiplier=1.0, max_grad_norm=1.0, delta=1e-5)
-    >>> for draw in private:
-    ...     draw.backward(lambda x: model(x).square().mean())
-    ...     optimizer.step()
-    >>> private.steps
-    4
-
     If there is a default process group, all its ranks must run the same loop, each with the whole dataset. They start
     from rank zero's weights, and the model needs no `DistributedDataParallel` wrapper. It may be sharded over all of
     them with `fully_shard`.
@@ -61,6 +51,17 @@ class PrivateTraining(Accounted):
         epochs: How many epochs to spread `target_epsilon` or `share` over, those before a `load_state_dict` included.
 
     The other arguments are those of `DifferentialPrivacy`, but for the ones about validation.
+
+    Examples:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> loader = DataLoader(torch.randn(40, 2), batch_size=10)
+        >>> private = PrivateTraining(model, loader, noise_multiplier=1.0, max_grad_norm=1.0, delta=1e-5)
+        >>> for draw in private:
+        ...     draw.backward(lambda x: model(x).square().mean())
+        ...     optimizer.step()
+        >>> private.steps
+        4
     """
 
     def __init__(

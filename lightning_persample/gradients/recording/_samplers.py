@@ -25,7 +25,10 @@ def register_grad_sampler(classes: type[nn.Module] | Sequence[type[nn.Module]]) 
 
     It gets `(module, activations, backprops)`: the list of the module's positional inputs, and the gradient of each
     sample's own loss at its output, both batch first. It returns `{parameter: tensor of [B, *shape]}`. No model
-    needs one. The engine compares it with autograd on a made-up sample, at every step.
+    needs one. It is for rules that were written for Opacus 1.3 or later.
+
+    The rule replaces the engine's handling of those parameters inside the module's calls. It is compared with autograd
+    on a made-up sample. One that differs by more than 5% is reported, and the step takes the loop.
     """
     chosen = list(classes) if isinstance(classes, (list, tuple)) else [classes]
     for cls in chosen:

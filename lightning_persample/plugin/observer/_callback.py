@@ -32,6 +32,19 @@ _DEFAULT_INTERVAL = 50  # Lightning's, for a Trainer that does not log
 class PerSampleGradients(Returning):
     """Logs statistics of per-sample gradients. Training comes out exactly as it would without it.
 
+    Just before an observed step, it takes the batch's gradients from the same random state, so it sees the step's own
+    dropout masks. That calls `training_step` again, mostly on made-up samples, and then puts back all that the calls
+    changed. Effects such as printing happen again, and collectives act as on one rank.
+
+    - With several ranks or accumulation, a logged row covers the whole step. `latest` and `grad_sample` hold one batch
+      of one rank.
+    - Gradients are never scaled. With a gradient scaler, the extra pass runs without autocast.
+    - Under manual optimization, the gradients are those of each batch's first backward.
+    - With BatchNorm in training mode, each is the sample's share of the batch's gradient.
+    - If the loss mixes samples or sees padding, each is that of an unpadded batch of one.
+
+    It needs one loader with a batch size, and cannot run beside `DifferentialPrivacy`.
+
     Args:
         every_n_steps: Observe and log every so many optimizer steps; by default, the Trainer's `log_every_n_steps`.
         grad_sample: Observe every step, and give each trainable parameter a `grad_sample` of shape `[B, *shape]`,

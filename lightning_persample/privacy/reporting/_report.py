@@ -32,9 +32,11 @@ class PrivacyReport:
             number of bands as a fourth item.
         bands: The latest number of bands.
         phases: The entries, cut wherever the clipping changed, each with its `clipping` and `max_grad_norm`.
-        noise_multiplier, sample_rate, dataset_size, max_grad_norm, clipping, method: The latest, or `None` if unknown.
+        noise_multiplier: The latest, or `None` if unknown. So are `sample_rate`, `dataset_size`, `max_grad_norm`,
+            `clipping` and `method`.
         accountant: Which of dp-accounting's bounds `epsilon` is.
-        unit, grouped: What is protected, and whether that is a group of rows. `dataset_size` then counts groups.
+        unit: What is protected.
+        grouped: Whether the unit is a group of rows. `dataset_size` then counts groups.
         weighted: Whether a `WeightedRandomSampler` gave the units different rates. Each rate here is the largest.
         isolation: How samples were kept apart. `"traced"`: training code ran only on made-up samples, and real ones
             met the recorded operators. `"loop"`: some step ran its samples one at a time. Like `method` and
@@ -42,11 +44,13 @@ class PrivacyReport:
         earlier_engine: Whether some steps come from a release that ran training code on real batches and checked it
             afterwards. Only such steps can give `isolation="checked"`, `compared` (the effects that were looked for
             by comparing values) or `unverified_steps` (those that a later check put in doubt).
-        raw_logs, raw_state: The keys that were seen to reach a logger, or a checkpoint, without noise.
-        starting_entries, starting_epsilon: What the starting weights are known to have spent in other runs. It is
-            not part of `epsilon`.
-        discarded_entries, total_epsilon: Steps that were released and then lost, as a resume went back to an earlier
-            checkpoint, and the epsilon with them. The weights do not depend on them, but the logs do.
+        raw_logs: The keys that were seen to reach a logger without noise.
+        raw_state: The keys that were seen to reach a checkpoint without noise: a persistent metric, a module's extra
+            state, what its `on_save_checkpoint` adds, and a data module's state. Other callbacks' state is not seen.
+        starting_epsilon: What the starting weights are known to have spent in other runs, whose ledger is
+            `starting_entries`. It is not part of `epsilon`.
+        total_epsilon: The epsilon with the `discarded_entries`: steps that were released and then lost, as a resume
+            went back to an earlier checkpoint. The weights do not depend on them, but the logs do.
         weights_step: For weights that a monitor chose, the step that they are from. `steps` and `epsilon` then count
             all the steps that they were chosen from.
         opacus_steps: How many of the first steps come from an Opacus accountant.
@@ -98,6 +102,10 @@ class PrivacyReport:
     def load(cls, path: str | PathLike[str], *, delta: float | None = None) -> "PrivacyReport":
         """The report of a checkpoint, whole or weights only, or of a run folder. No code in the file is run.
 
+        `path` may also be a sharded checkpoint, a folder that a Hugging Face trainer saved, or a file from `torch.save`
+        that holds `private.state_dict()` under any key. A run folder's report counts every step of its job, even if
+        that was killed. A file that fails its CRCs is refused.
+
         `delta` replaces the stored one. A version 1 checkpoint stored none, so it needs this.
         """
         from lightning_persample.privacy.reporting._stored import load_report
@@ -107,7 +115,8 @@ class PrivacyReport:
     def epsilon_at(self, delta: float, *, group_size: int = 1) -> float:
         """An upper bound on epsilon at another `delta`, for adding or removing `group_size` units at once.
 
-        A person with up to five rows, where a row is the unit, has `group_size=5`.
+        A person with up to five rows, where a row is the unit, has `group_size=5`. Epsilon grows faster than the
+        number of rows, and more so with bands, so training with `group_by` is usually better.
         """
         limits = f"a whole number from 1 to {_LARGEST_GROUP}"
         size = check_number("group_size", group_size, lambda x: x.is_integer() and 1 <= x <= _LARGEST_GROUP, limits)

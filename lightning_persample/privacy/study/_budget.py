@@ -31,23 +31,29 @@ class PrivacyBudget:
     together are (`epsilon`, `delta`)-private for adding or removing one unit, even if each is chosen after seeing the
     earlier ones.
 
-    >>> budget = PrivacyBudget("study.json", epsilon=3, delta=1e-5)
-    >>> ages = torch.linspace(20, 80, 50_000)
-    >>> round(float(budget.mean(ages, bounds=(0, 100), share=0.02, name="mean age")))
-    50
-    >>> budget.remaining
-    0.98
-
     Every release takes `share`, a `name` for the report, and `group_by`: one id for each row. Each unit then weighs
     1, spread evenly over its rows, so a mean is the mean of the patients' means. Missing values are skipped. With
     several ranks, all make the same call on the whole data, and get the same answer for one share.
 
+    A share is written to the file before its release is made, so one that fails or is killed stays spent. Bad arguments
+    spend nothing. Processes take turns under a file lock, which a network drive must support. An edited or damaged file
+    is refused, but a copy of the file, or an old version that is put back, cannot be noticed.
+
     Args:
         path: The file. It is made if it does not exist, and otherwise must have the same terms.
-        epsilon, delta: The cap.
+        epsilon: The cap on all releases together.
+        delta: The delta of that cap.
         unit: What is protected. With any other word than `"item"`, such as `"patient"`, every release needs `group_by`.
         plan: The study's main fit, from `plan_privacy`. A new budget is then set up to give that fit the least noise,
-            which matters for a fit of few epochs or small batches.
+            which matters for a fit of few epochs or small batches. Statistics and metrics then get more.
+
+    Examples:
+        >>> budget = PrivacyBudget("study.json", epsilon=3, delta=1e-5)
+        >>> ages = torch.linspace(20, 80, 50_000)
+        >>> round(float(budget.mean(ages, bounds=(0, 100), share=0.02, name="mean age")))
+        50
+        >>> budget.remaining
+        0.98
     """
 
     def __init__(
@@ -136,7 +142,10 @@ class PrivacyBudget:
     def quantiles(
         self, x: Any, q: Any, *, bounds: Any, share: float, group_by: Any = None, name: str | None = None
     ) -> Any:
-        """Noisy quantiles of each column, as for `mean`. With a list as `q`, the result has a row for each."""
+        """Noisy quantiles of each column, as for `mean`. With a list as `q`, the result has a row for each.
+
+        They come from twelve rounds of bisection on noisy histograms. The error grows with the root of their number.
+        """
         levels = _tables.numbers("q", q)
         if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
             raise ValueError(f"q must be a number strictly between 0 and 1, or a list of them, got {q!r}.")
@@ -149,7 +158,8 @@ class PrivacyBudget:
         """The noisy number of units with each label, as a dict. For a table, a dict of those by column.
 
         `categories` lists the labels to count, or for a table may be a dict of such lists. Without it, only labels that
-        many units hold are named, and never one that a single unit holds.
+        many units hold are named, and never one that a single unit holds. That takes about 65 units at a share of
+        0.02 of epsilon 3.
         """
         release = self._request("counts", share, group_by, name, threshold=categories is None)
         columns = _tables.label_columns(labels)
@@ -175,6 +185,10 @@ class PrivacyBudget:
 
         Accuracy, F1 and their kin, confusion matrices, AUROC and average precision need nothing more. An error, or a
         `MeanMetric`, needs the `bounds` of the values. The members of a `MetricCollection` divide the share equally.
+
+        Curves come from a histogram of scores, whose bins are placed privately unless the metric has `thresholds`.
+        Scores are taken for logits if, by a noisy count, those of a fifth of the units lie outside 0 to 1. The noise
+        falls with the number of units in the rarer class, so a macro average is noisy if a class is rare or absent.
         """
         release = self._request("metric", share, group_by, type(metric).__name__ if name is None else name)
         several = isinstance(metric, MetricCollection)
@@ -195,7 +209,10 @@ class PrivacyBudget:
         return self._gaussian(release, inputs[0], group_by, prepare)
 
     def record(self, name: str, *, epsilon: float, delta: float = 0) -> None:
-        """Count a release that another tool makes with this guarantee for the budget's unit. Call it beforehand."""
+        """Count a release that another tool makes with this guarantee for the budget's unit. Call it beforehand.
+
+        That costs more than a release of the budget's own: an epsilon of 0.5 takes 0.27 of a budget of 3.
+        """
         epsilon = check_positive("epsilon", epsilon)
         delta = check_number("delta", delta, lambda x: 0 <= x < 1, "0 or more, and below 1")
         share = self.file.terms.share_of_epsilon(epsilon)

@@ -41,10 +41,12 @@ class StudyReport:
     """Everything that has drawn on a budget. `str(report)` is a paragraph, and `markdown()` a page to sign.
 
     Attributes:
-        epsilon, delta: The guarantee of the whole study, which is the budget's cap. What is spent so far has no smaller
+        epsilon: The guarantee of the whole study, which is the budget's cap. What is spent so far has no smaller
             epsilon that holds in general, since the choice to stop can depend on the results.
+        delta: The delta of that guarantee.
         order: The Renyi order at which the costs are added.
-        spent, remaining: Shares, which add up to 1.
+        spent: The share that is spent.
+        remaining: The share that is left.
         releases: In the order in which they began, each with its `name`, `kind`, `date`, `share` and `details`.
     """
 
