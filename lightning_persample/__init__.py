@@ -1,8 +1,9 @@
 """Per-sample gradients and differentially private training for PyTorch Lightning."""
 
+import atexit as _atexit
 from importlib.metadata import version as _version
 
-from lightning_persample import fmodule, tensor_utils, tracking
+from lightning_persample import _gloo, fmodule, tensor_utils, tracking
 from lightning_persample.gradients._autograd import count_parameters, graph_parameters
 from lightning_persample.gradients._engine import PerSampleEngine
 from lightning_persample.gradients._result import SampleGradients
@@ -21,6 +22,9 @@ from lightning_persample.privacy.study._budget import PrivacyBudget
 from lightning_persample.privacy.study._report import StudyReport
 
 __version__ = _version("lightning-persample")
+
+# Registered on import, so that it runs after any exit handler that a script adds later.
+_atexit.register(_gloo.wait_for_gloo_threads)
 
 __all__ = [
     "AuditResult",
