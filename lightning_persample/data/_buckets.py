@@ -17,6 +17,7 @@ from lightning_persample.data._signature import Signature, taken_apart
 
 _SHORTEST = 16
 _INTEGERS, _FEW_IDS = (torch.int32, torch.int64), 3
+_SHORT = 256  # Up to this length, a longer made-up unit than any that is known takes little memory.
 _LARGE_POSITION = 4096  # From this many elements in each position, a short unit is not worth padding far.
 
 
@@ -92,6 +93,29 @@ class Padding:
             shapes[field][axis] += added.setdefault(group, bucket(length, 1 if large else _SHORTEST) - length)
         return signature._replace(shapes=tuple(map(tuple, shapes)))
 
+    def ladder(self, signatures: Sequence[Signature]) -> list[Signature]:
+        """Buckets from that of the shortest of these to that of the longest, and for short ones one more."""
+        buckets = [found for found in map(self.bucket_of, signatures) if found is not None]
+        if not buckets:
+            return []
+        shortest, longest = (_by_axis(each, buckets) for each in (min, max))
+        if all(longest.shapes[field][axis] <= _SHORT for field, axis, _, _ in self.axes):
+            longest = self._next(longest)
+        rungs = [shortest]
+        while (above := _by_axis(min, [self._next(rungs[-1]), longest])) != rungs[-1]:
+            rungs.append(above)
+        return rungs
+
+    def _next(self, signature: Signature) -> Signature:
+        shapes = list(map(list, signature.shapes))
+        for field, axis, _, _ in self.axes:
+            shapes[field][axis] += 1
+        return self.bucket_of(signature._replace(shapes=tuple(map(tuple, shapes)))) or signature
+
+    def fits(self, bucket: Signature, into: Signature) -> bool:
+        """Whether no padded axis is longer than the other's."""
+        return all(bucket.shapes[field][axis] <= into.shapes[field][axis] for field, axis, _, _ in self.axes)
+
     def stretched(
         self, signature: Signature, tensors: list[Tensor], target: Signature
     ) -> tuple[Signature, list[Tensor]]:
@@ -125,6 +149,11 @@ class Padding:
                 widths = [0, 0] * (from_end - 1) + ([0, more] if at_end else [more, 0])
                 tensors[field] = F.pad(tensors[field], widths, value=values[field])
         return tensors
+
+
+def _by_axis(choose: Callable[..., int], signatures: Sequence[Signature]) -> Signature:
+    fields = zip(*(each.shapes for each in signatures), strict=True)
+    return signatures[0]._replace(shapes=tuple(tuple(map(choose, zip(*each, strict=True))) for each in fields))
 
 
 def _first_row(one: Tensor, two: Tensor) -> Tensor | None:

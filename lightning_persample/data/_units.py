@@ -24,6 +24,8 @@ class Units:
     """`[B, *shape]` for each field of the signature."""
     batches: list[Callable[[], Any]]
     """For each unit, what gives it as the collate function did, for the loop."""
+    padded: frozenset[Any] = frozenset()
+    """Those of `batches` whose units have been padded to the signature."""
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -32,7 +34,8 @@ class Units:
         if len(chosen) == len(self):
             return self
         tensors = [tensor[chosen] for tensor in self.tensors]
-        return Units(self.signature, [self.positions[i] for i in chosen], tensors, [self.batches[i] for i in chosen])
+        positions, batches = ([each[i] for i in chosen] for each in (self.positions, self.batches))
+        return Units(self.signature, positions, tensors, batches, self.padded)  # type: ignore[arg-type]
 
     @classmethod
     def joined(cls, parts: Sequence["Units"]) -> "Units":
@@ -42,7 +45,8 @@ class Units:
         if torch.cuda.is_initialized() and any(tensor.is_pinned() for tensor in parts[0].tensors):
             tensors = [tensor.pin_memory() if tensor.is_cpu else tensor for tensor in tensors]
         positions = [position for part in parts for position in part.positions]
-        return cls(parts[0].signature, positions, tensors, [batch for part in parts for batch in part.batches])
+        batches = [batch for part in parts for batch in part.batches]
+        return cls(parts[0].signature, positions, tensors, batches, frozenset().union(*(part.padded for part in parts)))
 
 
 def one_unit(position: int, batch: Any, rows: int) -> Units:

@@ -65,7 +65,7 @@ class Runner:
         self.unrecordable = False
         """Whether the fixed made-up sample met an obstacle before any guard, so that no program is worth trying."""
         self._handling: dict[str, tuple[str, str]] = {}
-        self._batches = 0
+        self._batches = self._outline = 0
 
     @contextmanager
     def batch(self, caller: Caller) -> Iterator[None]:
@@ -73,6 +73,7 @@ class Runner:
         self.replayed = self.hindered = self.unrecordable = False
         self._batches += 1
         self.programs.begin(caller)
+        self.shapes.begin_batch()
         self.remarks.of_model(caller)
         try:
             with uncompiled():
@@ -114,30 +115,36 @@ class Runner:
                 odd += pool
         yield from self._by_loop(odd, scale)
 
+    def test_padding(self, fixed: Entry) -> None:
+        """Under privacy, call it in each batch with the entry of the fixed call."""
+        self._outline = fixed.outline
+        if not self.unrecordable:
+            self.shapes.test_padding(self._caller, self._occasion(fixed))
+
     def _pads_soundly(self, bucket: Signature, scale: float) -> bool:
         """Whether a bucket's program may serve the units that are padded to it."""
         entry = self.programs.get(bucket, (), scale).entry
-        if entry.failed and not entry.program.answers:  # as when the bucket is longer than the model takes
-            return False
-        # An obstacle behind a guard is that of the branch last served, and must not decide the padding of others.
-        always_on_the_loop = entry.obstacle is not None and not entry.program.answers
-        if always_on_the_loop or self.shapes.is_masked(self._caller, bucket, self._occasion(entry)):
-            return True
-        self.remarks.of_padding()
-        return False
-
-    def _branch_pads_soundly(self, signature: Signature, entry: Entry) -> bool:
-        """The same for a branch that the made-up samples need not take by themselves."""
-        answers = entry.program.answers[: self.shapes.unpadded_guards(entry.fields_behind_guards)]
-        if not answers or self.shapes.bucket_of(signature) != signature:
-            return True
-        if not (masked := self.shapes.is_masked(self._caller, signature, self._occasion(entry), answers)):
+        # Only what comes before the first guard is the same whichever branch was served last.
+        if entry.obstacle is not None and not entry.program.answers:
+            return not entry.failed  # It fails if the bucket is longer than the model takes.
+        if not (masked := self.shapes.is_masked(self._caller, bucket, self._occasion(entry))):
             self.remarks.of_padding()
         return masked
 
+    def _spoiled_by_padding(self, units: Units, entry: Entry) -> list[int]:
+        """The rows that were padded, if that matters on their branch, which made-up samples need not take."""
+        answers, occasion = entry.program.answers, self._occasion(entry)
+        rows = [row for row, batch in enumerate(units.batches) if batch in units.padded] if answers else []
+        if not rows or self.shapes.is_masked_on(
+            self._caller, units.signature, occasion, answers, entry.fields_behind_guards
+        ):
+            return []
+        self.remarks.of_padding()
+        return rows
+
     def _occasion(self, entry: Entry) -> Hashable:
         """Weights that start at zero can hide padding, so its test is repeated at growing gaps."""
-        return entry.outline, self._batches.bit_length() // 2
+        return self._outline if self._caller.private else entry.outline, self._batches.bit_length() // 2
 
     def _has_program(self, signature: Signature, *, padded: bool = True) -> bool:
         if self.asked != "auto":
@@ -190,9 +197,11 @@ class Runner:
         if entry.obstacle is not None:
             yield from self._hindered(units, scale, entry.obstacle, first=entry.failed or not caller.private)
             return
-        if not self._branch_pads_soundly(units.signature, entry):
+        if spoiled := self._spoiled_by_padding(units, entry):
             del found
-            yield from self._hindered(units, scale, _PADDED_BRANCH, first=False)
+            yield from self._hindered(units.select(spoiled), scale, _PADDED_BRANCH, first=False)
+            if rows := [row for row in range(len(units)) if row not in spoiled]:
+                yield from self._replayed(units.select(rows), program.answers, _of(replay.draws, rows), scale)
             return
         self.replayed = True
         self._note_handling(bound, found.forms)

@@ -158,6 +158,11 @@ def unmasked_for_some_labels(m, ids, y):
     return F.cross_entropy(m.head(m.body(ids).mean(1)), y) if y[0] >= 3 else masked_mean(m, m.body(ids), ids, y)
 
 
+def unmasked_if_a_token_is_there(m, ids, y):
+    there = (ids == 17).any()
+    return F.cross_entropy(m.head(m.body(ids).mean(1)), y) if there else masked_mean(m, m.body(ids), ids, y)
+
+
 def masked_on_both_branches(m, ids, y):
     return masked_mean(m, m.body(ids).sin() if y[0] >= 3 else m.body(ids), ids, y)
 
@@ -168,6 +173,7 @@ def masked_on_both_branches(m, ids, y):
         (with_a_table_that_grows, False),
         (on_the_last_tokens, True),
         (unmasked_for_some_labels, True),
+        (unmasked_if_a_token_is_there, True),
         (masked_on_both_branches, False),
     ],
 )
@@ -177,6 +183,21 @@ def test_ragged_text_that_padding_could_spoil(step, warned):
     expected = by_hand(step, texts, padded_ids, body=embedding).cpu()
     torch.testing.assert_close(found.total, expected, atol=1e-4, rtol=0)
     assert ("padding changes" in found.warned) == warned and "writes to" not in found.warned
+
+
+def test_earlier_draws_do_not_decide_whether_a_unit_is_padded():
+    def step(m, ids, y):  # Padding matters from the second step on, as behind a weight that starts at zero.
+        gate = torch.tensor(float(m.global_step), device=ids.device)
+        return masked_mean(m, m.body(ids) * (1 + gate * ids.shape[1]), ids, y)
+
+    texts = [*((torch.ones(n % 3 + 2).long(), 0) for n in range(5)), (torch.full((20,), 29), 1)]
+    settings = dict(noise_multiplier=0, max_grad_norm=1e6, expected_batch_size=3)
+    fits = (
+        fit(step, texts, collate=padded_ids, body=embedding, steps=2, dp=private(seed=n, **settings)) for n in range(9)
+    )
+    own = [row for row in (each.total[29 * 16 : 30 * 16] for each in fits) if row.any()]
+    assert len(own) > 3
+    torch.testing.assert_close(torch.stack(own), own[0].expand(len(own), -1), rtol=1e-3, atol=0)
 
 
 def test_a_number_that_a_branch_chose_for_the_made_up_sample_is_not_kept():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -72,14 +73,20 @@ def float_obstacle(
     return None
 
 
-def sees_padding(caller: Caller, padding: Padding, target: Signature, answers: Sequence[bool | int]) -> bool:
-    """False only if made-up samples of both signs get the same gradient padded to `target`, unpadded, and with junk."""
+class Masking(NamedTuple):
+    holds: bool
+    answers: tuple[bool | int, ...] = ()
+    """The branch on which it was tested."""
+
+
+def masking(caller: Caller, padding: Padding, target: Signature, answers: Sequence[bool | int]) -> Masking:
+    """It holds if made-up samples of both signs get the same gradient padded to `target`, unpadded, and with junk."""
     pairs, earlier = [], list[torch.Tensor]()
     measured = partial(record, caller, answers=answers, floats=None, measure=True, still=True)
     for fill in Fill.USUAL, Fill.NEGATIVE:
         signature, inputs = taken_apart(caller.collate([made_up_sample(padding.short, fill)]), 1)
         if signature.structure != padding.structure:
-            return True
+            return Masking(False)
         signature, inputs = padding.stretched(signature, inputs, target)
         inputs = padding.with_several_ids(inputs) if fill is Fill.USUAL else inputs
         padded_to = padding.bucket_of(signature) or signature
@@ -97,7 +104,7 @@ def sees_padding(caller: Caller, padding: Padding, target: Signature, answers: S
         for alone, padded, size in pairs
         if not size < largest * alone.tolerance / 4
     ]
-    return False in verdicts or True not in verdicts
+    return Masking(False not in verdicts and True in verdicts, tuple(pairs[0][1].tape.answers) if pairs else ())
 
 
 def _largest_gradient(recording: Recording) -> float:
