@@ -5,6 +5,7 @@ The operators under `torch.ops` are named where they are needed, and the tests o
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from itertools import zip_longest
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch._functorch.vmap import vmap_increment_nesting
+from torch._library.custom_ops import _maybe_get_opdef
 from torch.distributed.utils import _apply_to_tensors
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
@@ -142,6 +144,20 @@ def without_function_modes() -> Any:
 
 def has_cuda_kernel(operator: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator, "CUDA")
+
+
+def generic_kernel(operator: Any) -> Callable[..., Any] | None:
+    """The kernel that an operator has for all kinds of device, unless `custom_op` has declared it opaque."""
+    if not operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeExplicitAutograd):
+        return None
+    if _maybe_get_opdef(operator) is not None:
+        return None
+    key = torch._C.DispatchKey.Lazy  # Only a device's kernel can be asked for, and this one has none of its own.
+    return partial(torch.library.get_kernel(operator, key).call_boxed, torch._C.DispatchKeySet(key))
+
+
+def has_own_kernel(operator: Any, device: torch.device) -> bool:
+    return operator.has_kernel_for_dispatch_key(torch._C._dispatch_key_for_device(device.type))
 
 
 def cpu_has_amx() -> bool:

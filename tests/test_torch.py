@@ -207,3 +207,17 @@ def test_the_groups_and_hooks_of_fsdp(tmp_path):
 
 def test_the_kernel_behind_packed_sequences():
     assert _torch.pack_sequence(torch.ones(2, 1), torch.tensor([2]), False)[1].tolist() == [1, 1]
+
+
+def test_generic_kernels():
+    with torch.library._scoped_library("pinned", "DEF") as library:
+        library.define("both(Tensor x) -> Tensor")
+        library.impl("both", torch.neg, "CPU")
+        operator = torch.ops.pinned.both.default
+        assert _torch.generic_kernel(operator) is None
+        library.impl("both", torch.exp, "CompositeExplicitAutograd")
+        assert _torch.generic_kernel(operator)(torch.zeros(())) == 1
+        assert _torch.has_own_kernel(operator, torch.device("cpu"))
+        assert not _torch.has_own_kernel(operator, torch.device("cuda"))
+    torch.library.custom_op("pinned::opaque", lambda x: -x, mutates_args=(), schema="(Tensor x) -> Tensor")
+    assert _torch.generic_kernel(torch.ops.pinned.opaque.default) is None

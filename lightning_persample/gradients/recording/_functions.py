@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ class Functions(TorchFunctionMode):
     def __init__(self, recorder: Recorder, *, numbers: bool, shares: bool) -> None:
         super().__init__()
         self._recorder, self._numbers, self._shares = recorder, numbers, shares
+        recorder.function_mode = partial(Functions, recorder, numbers=numbers, shares=shares)
         self._handlers: dict[Any, Callable[..., Any]] = {
             **dict.fromkeys([*_READS, *_TEXTS, Tensor.item], self._read),
             **dict.fromkeys(_ESCAPES, self._escape),

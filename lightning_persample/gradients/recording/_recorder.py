@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from lightning_persample import _torch
 from lightning_persample.gradients._errors import Obstacle, users_line
+from lightning_persample.gradients.recording._generic_kernels import as_plain_code, kernel_to_record
 from lightning_persample.gradients.recording._kernels import held_still
 from lightning_persample.gradients.recording._tape import Call, Layout, Tape, guard, slot
 from lightning_persample.gradients.recording._traits import TRAITS, Traits
@@ -76,6 +78,8 @@ class Recorder(_torch.DispatchMode):
         self.normalized: list[Tensor | None] = []
         """For each BatchNorm in training mode that the sample has reached, its running mean or its weight."""
         self.counts: dict[tuple[int, int], Tensor] = {}
+        self.function_mode: Callable[[], AbstractContextManager[Any]] = nullcontext
+        """Makes another function mode like the one beside this recorder, for Python that runs within an operator."""
 
     def start(self, inputs: Sequence[Tensor], devices: Iterable[torch.device]) -> None:
         for tensor in inputs:
@@ -90,7 +94,7 @@ class Recorder(_torch.DispatchMode):
         self.open = False
         while self._reserved:
             _torch.release_storage_id(self._reserved.pop())
-        self._memories, self._by_id, self.counts = {}, {}, {}
+        self._memories, self._by_id, self.counts, self.function_mode = {}, {}, {}, nullcontext
 
     def give_up(self, cause: str, remedy: str, *, escaped: bool = True, line: bool = True) -> None:
         """The rest of the call cannot be replayed. It still runs to its end, for its side effects."""
@@ -165,6 +169,9 @@ class Recorder(_torch.DispatchMode):
         kind, memories = TRAITS.get(id(op)) or TRAITS.setdefault(id(op), Traits(op)), list[Memory]()
         if kind.only_measures:
             return op(*args, **kwargs or {})
+        if kind.from_outside and (kernel := kernel_to_record(op, args, kwargs or {}, self.is_own)) is not None:
+            with as_plain_code(self.tape.devices), self, self.function_mode():
+                return kernel(*args, **kwargs or {})
         with _torch.without_function_modes():
             if kind.with_fixed_shapes is not None and any(map(self.is_own, _tensors(args))):
                 with self:

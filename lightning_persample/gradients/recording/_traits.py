@@ -31,6 +31,7 @@ class Traits:
         self.shows_values = self.dynamic or self.gives_values or self.with_fixed_shapes is not None
         self.indexes = "index" in name
         self.only_measures = op.namespace == "profiler"
+        self.from_outside = op.namespace not in ("aten", "prim") and not _torch.schema_of(op).is_mutable
         self.plain = not (self.reshapes_in_place or self.writes or self.random or self.dynamic or self.gives_values)
 
 
