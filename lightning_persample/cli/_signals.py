@@ -24,7 +24,9 @@ def exiting_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
-        _received = False
+        received, _received = _received, False
+        if received:  # The exit can strike any line, and code that cleans up after it may raise an error of its own.
+            sys.exit(TERMINATED)
 
 
 def exit_if_terminated() -> None:

@@ -4,6 +4,7 @@ Run as `python kills.py COUNT ARGUMENTS...`. Each run is forked from this proces
 """
 
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -20,11 +21,23 @@ PATIENCE = 60  # seconds
 
 
 def start(*arguments):
+    """Returns once the command handles SIGTERM. Before that a signal would reach this script, and not the command."""
     sys.stdout.flush()
+    waiting, ready = multiprocessing.Pipe(duplex=False)
     if child := os.fork():
+        ready.close()
+        waiting.poll(None)
         return child
-    status = 1
+    status, install = 1, signal.signal
+
+    def install_and_tell(number, handler):
+        before = install(number, handler)
+        if number == signal.SIGTERM:
+            ready.close()
+        return before
+
     try:
+        signal.signal = install_and_tell
         os.dup2(2, 1)
         sys.argv = ["lightning-persample", *arguments]
         main()
@@ -85,7 +98,7 @@ def run(count, arguments):
         before, began = released(), time.monotonic()
         child = start(*resumed, "trainer.max_epochs=-1")
         if start_up and moments.random() < 0.2:
-            time.sleep(moments.uniform(0.1, 1) * start_up)
+            time.sleep(moments.uniform(0, 1) * start_up)
         else:
             wait_for_a_step(child, before)
             start_up = time.monotonic() - began

@@ -15,6 +15,7 @@ import psutil
 import pytest
 import torch
 from filelock import FileLock
+from omegaconf import OmegaConf
 
 from tests.cli.test_sweep import composed
 from tests.released.runs import COMMAND
@@ -186,6 +187,17 @@ def test_a_sweep_resumes_in_place_and_counts_the_steps_that_it_repeats(command, 
 def test_sigterm_ends_a_sweep_with_its_own_status(command, own, step):
     run = command("-m", *own, "metric=null", "seed=0,1", f"model.die_at={step}", "+model.die_of=SIGTERM")
     assert run.status == 143 and [job["steps"] for job in run.json("sweep.json")["jobs"]] == [step + 1]
+
+
+def test_sigterm_keeps_its_status_if_the_code_that_it_strikes_fails_to_clean_up(command):
+    def struck():
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            raise AttributeError("as from a config that is half built")
+
+    OmegaConf.register_new_resolver("struck", struck, replace=True)
+    assert command("hydra.run.dir=${struck:}").status == 143
 
 
 @pytest.mark.slow
