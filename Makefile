@@ -8,7 +8,7 @@ DEVICE_TESTS := tests/device tests/gradients/test_models.py tests/gradients/test
 	tests/privacy/test_noise.py tests/plugin/test_private.py tests/plugin/test_ragged.py \
 	tests/gradients/test_engine.py::test_on_cuda
 
-.PHONY: demo lint check test test-device gpu-check check-package benchmark
+.PHONY: demo lint check test test-device gpu-check check-package docs benchmark
 
 demo: $(VENV)/.runtime
 	$(BIN)/lightning-persample
@@ -33,6 +33,9 @@ gpu-check: $(VENV)/.dev
 
 check-package: $(VENV)/.dev
 	.ci/check-package $(BIN)/python
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m mkdocs build --strict
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -18,4 +18,4 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
-      - run: make test check-package
+      - run: make docs test check-package
