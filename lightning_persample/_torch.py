@@ -307,3 +307,16 @@ def summed_states(metric: Any) -> dict[str, Tensor] | None:
 def keywords_for(metric: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     """Those of the keywords that the metric's `update` takes."""
     return metric._filter_kwargs(**keywords)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """A block whose calls no dispatch mode, function mode or transform of `torch.func` sees."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        yield
+
+
+def gradients_of(output: Tensor, seed: Tensor, inputs: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
+    """`autograd.grad` with `retain_graph` and `allow_unused`, without its checks, which slow a small pass down."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    return engine.run_backward((output,), (seed,), True, False, inputs, allow_unreachable=True, accumulate_grad=False)

@@ -221,3 +221,23 @@ def test_generic_kernels():
         assert not _torch.has_own_kernel(operator, torch.device("cuda"))
     torch.library.custom_op("pinned::opaque", lambda x: -x, mutates_args=(), schema="(Tensor x) -> Tensor")
     assert _torch.generic_kernel(torch.ops.pinned.opaque.default) is None
+
+
+def test_a_backward_pass_without_checks():
+    used, unused = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    loss = used.square().sum()
+    for _ in range(2):
+        found = _torch.gradients_of(loss, torch.tensor(3.0), (used, unused))
+        assert found[0].tolist() == [6, 6] and found[1] is None and used.grad is None
+
+
+def test_a_block_that_no_mode_or_transform_sees():
+    class Fails(_torch.DispatchMode):
+        def __torch_dispatch__(self, *_):
+            raise AssertionError
+
+    def draw(_):
+        with Fails(), torch.device("meta"), _torch.unobserved():
+            return torch.rand(())
+
+    assert len(torch.vmap(draw)(torch.ones(2)).unique()) == 1

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from sys import modules
 from typing import Any
 
@@ -55,13 +56,12 @@ class Caller:
     ) -> Iterator[Effects]:
         """One call. Unless it is on a `real` sample, the global generators are put back too."""
         effects = Effects()
-        metrics = self.state.reach.metrics if self.private or watched else []
+        metrics = partial(metrics_by_sample, placeholder=placeholder) if self.private or watched else None
         generators = None if real else GeneratorStates(self.devices)
         try:
             with (
-                self.state.call(watched=watched, real=real) as effects.changes,
+                self.state.call(watched=watched, real=real, metrics=metrics) as effects.changes,
                 reports(wanted=self.private) as effects.reported,
-                metrics_by_sample(metrics, placeholder) if metrics else nullcontext(),
                 torch.set_grad_enabled(True),
             ):
                 torch.clear_autocast_cache()  # A kept cast would hide its weight.

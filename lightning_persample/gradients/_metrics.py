@@ -17,11 +17,11 @@ METRIC = "metric"
 
 
 @contextmanager
-def metrics_by_sample(metrics: Sequence[Metric], placeholder: Callable[[], Any] | None) -> Iterator[None]:
+def metrics_by_sample(metrics: Sequence[Metric], first: int, placeholder: Callable[[], Any] | None) -> Iterator[None]:
     """While a call is recorded, `placeholder()` is the value of a metric that keeps lists, such as AUROC."""
     with ExitStack() as stack:
         stack.enter_context(patch_method(MetricCollection, "update", _update_each))
-        for number, metric in enumerate(metrics):
+        for number, metric in enumerate(metrics, first):
             patches: dict[str, Any] = {}
             if (defaults := _torch.summed_states(metric)) is not None:
                 patches["update"] = partial(_update, number, metric, metric.update, defaults)

@@ -13,6 +13,7 @@ _TWISTER_WORDS = 624
 GLOBAL_WORDS = 3 * _TWISTER_WORDS + 2
 # Where the Mersenne Twister's words begin in torch.get_rng_state(), in units of 64 bits.
 _TORCH_WORDS_OFFSET = 3
+_AHEAD = 64
 
 
 class GeneratorStates:
@@ -61,19 +62,27 @@ class SeedWatch:
 
     def __init__(self) -> None:
         self._source = np.random.default_rng(torch.randint(2**32, (8,), device="cpu").tolist())
-        self._marks = self._read()
+        self._look_ahead(_AHEAD)
 
     def undo_any_seed(self) -> None:
         """For NumPy and `random` a seed cannot be told from a draw, so either brings new secret states."""
-        if self._read() != self._marks:
+        if self._draw() != (expected := self._expected.pop()):
             torch.manual_seed(int(self._source.integers(2**63)))  # This reaches the accelerators too.
             reseed_global_generators(self._source.integers(2**32, size=GLOBAL_WORDS, dtype=np.uint32))
-            self._marks = self._read()
+            expected = None
+        if expected is None or not self._expected:
+            self._look_ahead(1 if expected is None else _AHEAD)
+
+    def _look_ahead(self, count: int) -> None:
+        """To draw one number that is known in advance takes far less time than to read a generator's state."""
+        python, numpy = _outside_torch()
+        self._expected: list[Any] = [self._draw() for _ in range(count)][::-1]
+        random.setstate(python)
+        np.random.set_state(numpy)
 
     @staticmethod
-    def _read() -> tuple[Any, ...]:
-        python, numpy = _outside_torch()
-        return torch.initial_seed(), python, *map(_as_bytes, numpy["state"].values())
+    def _draw() -> tuple[int, float, float]:
+        return torch.initial_seed(), random.random(), np.random.random_sample()
 
 
 def _as_bytes(value: Any) -> Any:

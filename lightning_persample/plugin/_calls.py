@@ -7,17 +7,25 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.core.hooks import DataHooks
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.memory import recursive_detach
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
 from lightning_persample._torch import version_of
+from lightning_persample._twins import twins
 from lightning_persample.gradients._objective import Objective, checked_loss
 from lightning_persample.plugin import _lightning, _patches
 from lightning_persample.plugin._logs import LogBuffer, Shared
 from lightning_persample.plugin._metric_states import ListStates, even_out, list_states
 from lightning_persample.plugin._outputs import emptied, join
 from lightning_persample.plugin._ranks import ranks_of
+
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_USUAL_TRANSFER = {getattr(kind, name) for kind in twins(DataHooks) for name in _TRANSFER_HOOKS}
+_USUAL_TRANSFER |= {kind.batch_to_device for kind in twins(Strategy)}
 
 
 class StepCalls:
@@ -62,10 +70,18 @@ class StepCalls:
             self._outputs.append((loss.detach(), recursive_detach(extras) if extras else extras, count))
         return loss
 
+    def has_transfer_hooks(self) -> bool:
+        owners = [each for each in (self._module, vars(self._trainer)["datamodule"]) if each is not None]
+        hooks = {getattr(getattr(owner, name), "__func__", None) for owner in owners for name in _TRANSFER_HOOKS}
+        return not hooks | {type(self._trainer.strategy).batch_to_device} <= _USUAL_TRANSFER
+
     def _on_device(self, batch: Any) -> Any:
+        trainer = self._trainer
+        if not self.has_transfer_hooks():  # Lightning's own way there takes longer than a small unit's forward pass.
+            return move_data_to_device(trainer.precision_plugin.convert_input(batch), trainer.strategy.root_device)
         self._own_transfer = True
         try:
-            return _lightning.to_device(self._trainer, batch)
+            return _lightning.to_device(trainer, batch)
         finally:
             self._own_transfer = False
 

@@ -32,6 +32,8 @@ class Feed(CombinedLoader):
     samplers, worker seeds, prediction indices), and ``trainer.train_dataloader`` yields what the user expects.
     """
 
+    leads_to = ("iterables",)  # for the state that a step can reach
+
     def __init__(
         self, loaders: Any, mode: Any, opener: Callable[[Any, Any], Any], show: Show = first_micro_batch
     ) -> None:

@@ -15,6 +15,8 @@ class LoaderView:
     Not being a DataLoader, it gets no distributed sampler.
     """
 
+    leads_to = ("_loader",)  # for the state that a step can reach
+
     def __init__(self, loader: DataLoader, length: int) -> None:
         self._loader, self._length = loader, length
 

@@ -7,12 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
-from lightning_persample._twins import twin_for
 from lightning_persample.data._dataset_indices import read_indices
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.distributed._sum import average_gradients
@@ -43,8 +41,6 @@ from lightning_persample.privacy._raw_gradients import GradientGuard
 from lightning_persample.privacy._state import PrivacyState
 from lightning_persample.privacy._step import Step
 from lightning_persample.privacy.accounting._budget import Plan
-
-_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 class _NoBudget(BaseException):
@@ -160,13 +156,10 @@ class PrivateFit:
 
     def _state_held(self) -> AbstractContextManager[Any]:
         """Lightning runs the transfer hooks on the made-up batch, and nothing of that may stay."""
-        datamodule = vars(self.trainer)["datamodule"]
-        owners = (self._module, LightningModule), (datamodule, LightningDataModule)
-        bases = [(own, twin_for(self._module, base)) for own, base in owners]
-        if not any(is_overridden(name, own, base) for name in _TRANSFER_HOOKS for own, base in bases):
+        if not self._calls.has_transfer_hooks():
             return nullcontext()
         self.step.placement.settle()  # FSDP frees gathered weights, which must not be held then.
-        return State([self._module, datamodule], [self.step.loader.loader.dataset]).call()
+        return State([self._module, vars(self.trainer)["datamodule"]], [self.step.loader.loader.dataset]).call()
 
     # The step
 

@@ -63,7 +63,6 @@ class UnitSteps:
                 elif isinstance(part, MetricCollection):
                     stack.enter_context(_patches.take_over_metric(part, update=partial(_update_each, part)))
             roots = [self._module, vars(self._trainer)["datamodule"], self._loader.collate_fn]
-            roots += [self._module.validation_step, self._module.test_step]  # Attributes count where code names them.
             state = State(roots, [self._loader.dataset], secret=True)
 
             def run(unit: int, step: Callable[[], Any]) -> list[str]:

@@ -10,24 +10,24 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lightning_persample.gradients.loop._changes import CONTENTS, Change
-from lightning_persample.gradients.loop._reach import MISSING, Reach, reach, read_slot
+from lightning_persample.gradients.loop._reach import MISSING, Reach, Walk, read_slot
 
 _MOST_ENTRIES = 1024  # A larger container or array is taken for data, or for a cache.
 _MOST_WATCHED = 128  # Of each kind, the nearest to the dataset.
 
 
-def state_of(dataset: Any) -> Reach:
+def state_of(dataset: Any) -> Walk:
     """What the dataset and those inside it can reach, other than by way of their data."""
     datasets = {id(dataset): dataset}
     while True:
         held = [(value, each) for each in datasets.values() for value in getattr(each, "__dict__", {}).values()]
         data = [value for value, owner in held if _is_data(value, owner)]
-        # The package of a root is entered to any depth, which a library of transforms needs.
+        # The package of a root counts as the user's own, which a library of transforms needs.
         transforms = [value for value, _ in held if callable(value)]
-        found = reach([[*datasets.values(), *(value for value, _ in held)], *transforms], data)
-        inner = {id(each): each for each in found.owners.values() if isinstance(each, Dataset)}
+        walk = Walk([[*(value for value, _ in held), *datasets.values()], *transforms], data)
+        inner = {id(each): each for each in walk.found.owners.values() if isinstance(each, Dataset)}
         if inner.keys() <= datasets.keys():
-            return found
+            return walk
         datasets |= inner
 
 
@@ -51,13 +51,17 @@ class Snapshot:
     """The small parts of that state at one moment. It puts nothing back, as a dataset may keep open files."""
 
     def __init__(self, state: Reach) -> None:
+        self._tables, self._sequences, self._slots, self._arrays = (list[Any]() for _ in range(4))
+        self.add(state)
+
+    def add(self, state: Reach) -> None:
         holders = [*state.dicts[:_MOST_WATCHED], *state.classes[:_MOST_WATCHED]]
         tables: list[Any] = [(holder, vars(holder) if isinstance(holder, type) else holder) for holder in holders]
         arrays = [*state.arrays[:_MOST_WATCHED], *map(_as_array, state.tensors[:_MOST_WATCHED])]
-        self._tables = [(holder, table, dict(table)) for holder, table in tables if len(table) <= _MOST_ENTRIES]
-        self._sequences = [(s, list(s)) for s in state.sequences[:_MOST_WATCHED] if len(s) <= _MOST_ENTRIES]
-        self._slots = [(*slot, read_slot(*slot)) for slot in state.slots[:_MOST_WATCHED]]
-        self._arrays = [(a, a.copy()) for a in arrays if type(a) is np.ndarray and a.size <= _MOST_ENTRIES]
+        self._tables += [(holder, table, dict(table)) for holder, table in tables if len(table) <= _MOST_ENTRIES]
+        self._sequences += [(s, list(s)) for s in state.sequences[:_MOST_WATCHED] if len(s) <= _MOST_ENTRIES]
+        self._slots += [(*slot, read_slot(*slot)) for slot in state.slots[:_MOST_WATCHED]]
+        self._arrays += [(a, a.copy()) for a in arrays if type(a) is np.ndarray and a.size <= _MOST_ENTRIES]
 
     def changes(self) -> Iterator[Change]:
         """What has been written since."""

@@ -9,7 +9,7 @@ compared under the old number and the new one.
 import random
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from numbers import Number
 from typing import Any, TypeVar
 
@@ -20,7 +20,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from lightning_persample.data._digest import digest
 from lightning_persample.gradients.loop._changes import CONTENTS, Change
-from lightning_persample.gradients.loop._reach import MISSING, Reach
+from lightning_persample.gradients.loop._reach import MISSING, Reach, Walk
 from lightning_persample.model._generators import reseed_generator
 from lightning_persample.privacy._dataset_state import Snapshot, iterators_in, state_of
 from lightning_persample.privacy._errors import refuse, some
@@ -40,8 +40,8 @@ class Fetcher:
 
     def __init__(self, dataset: Any, fixed: list[int]) -> None:
         self.dataset, self.plain, self._fixed = dataset, _is_plain(dataset), fixed
-        self._state = Reach()
-        self._snapshot: Snapshot | None = None
+        self._walk: Walk | None = None
+        self._state, self._snapshot = Reach(), Snapshot(Reach())
         self._fetches, self._random = 0, False
         self._warm: set[int] = set()
         self._writes: Counter[Hashable] = Counter()
@@ -62,17 +62,19 @@ class Fetcher:
         chosen = self._fixed if indices is None else [self._fixed[self._fetches % len(self._fixed)]]
         seeds = {index: self._fetches * len(self._fixed) + place for place, index in enumerate(chosen)}
         try:
-            snapshot, changes = self._begin(chosen)
+            changes = self._begin(chosen)
             before = {index: self.view(index, seed) for index, seed in seeds.items()}
             prepare("fetch")
             self._reseed()
-            result = read()
-            changes += snapshot.changes()
+            with self._following():
+                result = read()
+            changes += self._snapshot.changes()
             for index in reversed(chosen):
                 if (after := self.view(index, seeds[index])) != before[index]:
                     self._explain(index, seeds[index], after, changes)
             self._try_numbers(changes, [*(indices or ()), *self._fixed])
-            self._snapshot = Snapshot(self._state) if changes else snapshot
+            if changes:
+                self._snapshot = Snapshot(self._state)
         finally:
             prepare("collate")
             self._reseed()
@@ -83,29 +85,46 @@ class Fetcher:
         dataset = self.dataset if dataset is None else dataset
         if not self.plain:
             torch.default_generator.manual_seed(seed)
+            self._reseed()
+            torch.default_generator.manual_seed(seed)  # However many generators have been found so far.
             np.random.seed(seed % 2**32)
             random.seed(seed)
-            self._reseed()
-        return digest(dataset.__getitems__([index]) if getattr(dataset, "__getitems__", None) else dataset[index])
+        known = len(self._state.generators)
+        with self._following():
+            item = dataset.__getitems__([index]) if getattr(dataset, "__getitems__", None) else dataset[index]
+        return digest(item) if len(self._state.generators) == known else self.view(index, seed, dataset)
 
-    def _reseed(self) -> None:
-        for generator in self._state.generators:
+    def _reseed(self, found: Reach | None = None) -> None:
+        for generator in (found or self._state).generators:
             reseed_generator(generator)
 
-    def _begin(self, chosen: list[int]) -> tuple[Snapshot, list[Change]]:
+    def _following(self) -> AbstractContextManager[None]:
+        """A global joins the dataset's state when a fetch first uses it."""
+
+        def on_found(found: Reach) -> None:
+            self._snapshot.add(found)
+            self._reseed(found)
+
+        return nullcontext() if self._walk is None else self._walk.following(on_found)
+
+    def _walk_anew(self) -> None:
+        self._walk = state_of(self.dataset)
+        self._state, self._snapshot = self._walk.found, Snapshot(self._walk.found)
+
+    def _begin(self, chosen: list[int]) -> list[Change]:
         """An item's first fetch may open a file, fill a cache or make a generator, so it is not the one compared."""
-        outside = [] if self._snapshot is None else list(self._snapshot.changes())
-        if self._snapshot is None or any(map(self._may_bring_a_generator, outside)):
-            self._state = state_of(self.dataset)
-        snapshot = Snapshot(self._state) if outside or self._snapshot is None else self._snapshot
+        outside = list(self._snapshot.changes())
+        if self._walk is None or any(map(self._may_bring_a_generator, outside)):
+            self._walk_anew()
+        elif outside:
+            self._snapshot = Snapshot(self._state)
         cold = [index for index in chosen if index not in self._warm]
         for index in cold:
             self.view(index)
         self._warm.update(cold)
-        if changes := list(snapshot.changes()) if cold else []:
-            self._state = state_of(self.dataset)
-            snapshot = Snapshot(self._state)
-        return snapshot, changes
+        if changes := list(self._snapshot.changes()) if cold else []:
+            self._walk_anew()
+        return changes
 
     def _may_bring_a_generator(self, change: Change) -> bool:
         """A script's globals change in every step, so there only a generator's own replacement counts."""

@@ -13,7 +13,7 @@ from lightning_persample.gradients._caller import Caller
 from lightning_persample.gradients.forms._micro_batch import LoopGradient, Put
 from lightning_persample.gradients.forms._precision import squared_norms, without_autocast
 from lightning_persample.gradients.loop._backward import gradient_of, map_gradient
-from lightning_persample.gradients.loop._state import LARGEST_ARRAY
+from lightning_persample.gradients.loop._snapshot import LARGEST_ARRAY
 from lightning_persample.model._index import ModelIndex
 
 Reported = dict[Hashable, Any]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import has_torch_function
 
+from lightning_persample import _torch
 from lightning_persample.gradients._autograd import has_custom_function, leaf_of, nodes_behind
 from lightning_persample.gradients._errors import MethodError
 from lightning_persample.model._stand_in import StandIn
@@ -22,20 +23,20 @@ def gradient_of(loss: Tensor | None, parameters: dict[str, nn.Parameter], scale:
     if loss is None:
         return {}
     found: Any
-    graph = nodes_behind(loss)
+    graph, ends = nodes_behind(loss), (loss, *parameters.values())
     with _with_sound_norm_kernels(loss, graph):
-        if not has_custom_function(graph):
-            ends: list[Any] = [loss, *parameters.values()]
-            if has_torch_function(ends):  # Edges in place of tensors keep a TorchFunctionMode on.
-                ends = list(map(get_gradient_edge, ends))
-            # The graph is kept, since a part of it may be older than this call, and so serve every sample.
-            found = torch.autograd.grad(ends[0], ends[1:], _seed(loss, scale), retain_graph=True, allow_unused=True)
-        else:
+        # The graph is kept, since a part of it may be older than this call, and so serve every sample.
+        if has_custom_function(graph):
             # A custom Function may run a backward pass of its own, as reentrant checkpointing does, and the
             # parameters inside it are then reached only through `.grad`.
             with _grads_put_aside(parameters, graph):
                 torch.autograd.backward(loss, _seed(loss, scale), retain_graph=True)
                 found = [parameter.grad for parameter in parameters.values()]
+        elif has_torch_function(ends):  # Edges in place of tensors keep a TorchFunctionMode on.
+            edges: list[Any] = list(map(get_gradient_edge, ends))
+            found = torch.autograd.grad(edges[0], edges[1:], _seed(loss, scale), retain_graph=True, allow_unused=True)
+        else:
+            found = _torch.gradients_of(loss, _seed(loss, scale), ends[1:])
     return {
         name: grad.to_dense() if grad.is_sparse else grad
         for name, grad in zip(parameters, found, strict=True)

@@ -1,5 +1,6 @@
 """One change that a call has made to its state. It has been put back, and can be made again."""
 
+import array
 from collections import OrderedDict
 from dataclasses import dataclass
 from types import CellType
@@ -53,12 +54,14 @@ class Change:
 def _refill(holder: Any, value: Any) -> None:
     if isinstance(holder, Tensor):
         # Through `.data`, so that a live graph which has saved this tensor stays valid.
-        if holder.shape == value.shape:
+        if (holder.shape, holder.dtype, holder.device) == (value.shape, value.dtype, value.device):
             holder.data.copy_(value)
         else:
             holder.data = value.clone()
     elif isinstance(holder, np.ndarray):
         holder[...] = value
+    elif isinstance(holder, array.array):
+        holder[:] = array.array(holder.typecode, value)
     else:
         holder.clear()
         (holder.update if isinstance(holder, set) else holder.extend)(value)

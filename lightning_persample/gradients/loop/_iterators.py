@@ -4,6 +4,7 @@ import gc
 import itertools
 import operator
 import warnings
+from contextvars import ContextVar
 from typing import Any
 
 Place = tuple[Any, list[Any]]
@@ -11,6 +12,8 @@ Place = tuple[Any, list[Any]]
 
 def place_of(iterator: Any) -> Place:
     """Its position as far as it is a number, and the objects that it holds, such as a generator's variables."""
+    if isinstance(iterator, ContextVar):
+        return None, [iterator.get(None)]
     position: Any = operator.length_hint(iterator, 0), getattr(getattr(iterator, "gi_frame", None), "f_lasti", None)
     if isinstance(iterator, itertools.count):
         position = repr(iterator)

@@ -1,16 +1,22 @@
-"""Finding the Python state that some code can reach: attributes, containers, closures, classes and globals."""
+"""Finding the Python state that some code can reach: attributes, containers, closures, classes and globals.
 
+A script's globals, a dataset and Lightning's objects lead to all the data, of which a step uses little. What they hold
+waits, and is followed when a call looks it up.
+"""
+
+import array
 import gc
 import random
 import sys
 import sysconfig
+import threading
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from itertools import chain
 from types import (
     BuiltinMethodType,
     CellType,
@@ -32,9 +38,12 @@ from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 
 from lightning_persample import _torch
+from lightning_persample.gradients.loop._lookups import Lookups, StandIn, behind
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 _GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
+_CONTAINERS = frozenset({dict, OrderedDict, list, tuple, set, deque})
+_MODULE_TABLES = frozenset(vars(nn.Module()))
 _CACHED_FUNCTION = type(lru_cache(int))
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _OURS = __name__.partition(".")[0]
@@ -45,18 +54,11 @@ _SERVICES = frozenset(
     "_io _pytest _queue _thread asyncio concurrent importlib IPython ipykernel logging mlflow multiprocessing queue "
     "rich tensorboard threading tqdm wandb zmq".split()
 )
-_LIBRARY_DEPTH = 3  # How many objects of libraries are entered one after the other.
-_PLAIN_DICTS = (dict, OrderedDict)
+_FEW_OBJECTS, _FEW_ELEMENTS = 64, 4096  # Of libraries, and in a tensor. So much is followed without waiting.
 LARGE = 1000
-"""A container with more items is compared as a whole, and is left alone if it is a library's, such as a vocabulary."""
-# What Lightning calls in a step, what leads on from a module, and the methods that syntax calls without naming them.
-_ENTRIES = frozenset(
-    "training_step forward on_before_batch_transfer transfer_batch_to_device on_after_batch_transfer modules "
-    "parameters buffers forward_hooks forward_pre_hooks call setattr setitem delitem iadd next".split()
-)
-_ANY_NAME = frozenset({"getattr", "vars", "__dict__", "globals", "eval"})
+"""A container with more items waits wherever it is an attribute, and is compared as a whole."""
 
-_Visitor = Callable[["_Walk", Any], Iterable[Any] | None]
+_Visitor = Callable[["_Visit", Any], Iterable[Any] | None]
 
 
 @dataclass
@@ -75,26 +77,56 @@ class Reach:
     caches: list[Any] = field(default_factory=list)
     metrics: list[Metric] = field(default_factory=list)
     ours: list[Any] = field(default_factory=list)
-    """Objects of this package, which are not entered."""
+    """Objects of this package, which are entered only by the attributes that their class names in `leads_to`."""
     owners: dict[int, Any] = field(default_factory=dict)
     """By the id of a table of attributes or of a cell, the object or the variable that it belongs to."""
+    waiting: list[tuple[Any, list[str], list[str]]] = field(default_factory=list)
+    """What was not followed, as the arguments of `Lookups.add`."""
+
+    def extend(self, other: "Reach") -> None:
+        for name, more in vars(other).items():
+            (self.owners.update if name == "owners" else getattr(self, name).extend)(more)
 
 
-def reach(roots: Iterable[Any], without: Iterable[Any] = ()) -> Reach:
-    """All that `roots` lead to, other than by way of an object in `without`.
+class Walk:
+    """`found` is what `roots` lead to, other than by way of an object in `without`. It grows within `following`."""
 
-    Globals, and the attributes of datasets and of Lightning's objects, count only if some code on the way names them.
-    """
-    roots = list(roots)
-    walk = _Walk(frozenset(filter(None, map(_package_of_root, roots))) - _NEVER_USERS)
-    walk.seen.update(id(each) for each in without if not isinstance(each, Dataset))
-    walk.run(roots)
-    return walk.found
+    def __init__(self, roots: Iterable[Any], without: Iterable[Any] = ()) -> None:
+        roots = list(roots)
+        self._packages = frozenset(filter(None, map(_package_of_root, roots))) - _NEVER_USERS
+        self._seen = {id(each): each for each in without if not isinstance(each, Dataset)}
+        self.found = _Visit(self._packages, self._seen).run(roots)
+        self._lookups = Lookups()
+        self._wait(self.found)
+
+    def following(self, on_found: Callable[[Reach], None]) -> AbstractContextManager[None]:
+        """`on_found` gets each addition to `found`, before the code in this block can have changed it."""
+
+        def follow(value: Any) -> None:
+            if id(value) not in self._seen:
+                with _torch.unobserved():
+                    self.found.extend(more := _Visit(self._packages, self._seen).run([value]))
+                    on_found(more)
+                self._wait(more)
+
+        return self._lookups.reported(follow, _users_modules(self._packages, len(sys.modules)))
+
+    def _wait(self, found: Reach) -> None:
+        for each in found.waiting:
+            self._lookups.add(*each)
 
 
 def contents_of(*values: Any) -> Reach:
-    """What these values hold. Their packages, unlike a root's, are not taken for the user's own code."""
-    return reach([[each] for each in values])
+    """What these values hold, apart from what would wait."""
+    return _Visit(frozenset(), {}).run(list(values))
+
+
+def _is_large(value: Any) -> bool:
+    return type(value) in _CONTAINERS and len(value) > LARGE
+
+
+def _is_special(name: str) -> bool:
+    return name[:2] == "__" == name[-2:]
 
 
 def _package_of_root(root: Any) -> str | None:
@@ -103,141 +135,122 @@ def _package_of_root(root: Any) -> str | None:
 
 
 def _is_installed(module: str) -> bool:
-    path = getattr(sys.modules.get(module), "__file__", None)
+    path = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
     if path is None:
-        return module.partition(".")[0] in sys.stdlib_module_names
+        package = module.partition(".")[0]
+        return package in sys.stdlib_module_names or (package != module and _is_installed(package))
     return path.startswith(_LIBRARY_FOLDERS) or "site-packages" in path
 
 
-@lru_cache(4096)
-def _names_in(code: CodeType) -> frozenset[str]:
-    texts = (each for each in code.co_consts if type(each) is str)  # for getattr
-    return frozenset((*code.co_names, *texts)).union(
-        *(_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    )
+@lru_cache(16)
+def _users_modules(packages: frozenset[str], imported_so_far: int) -> list[str]:
+    return [name for name in list(sys.modules) if type(name) is str and _is_users(packages, name)]
 
 
-class _Walk:
-    def __init__(self, packages: frozenset[str]) -> None:
-        self.found, self.seen = Reach(), set[int]()
-        self._packages = packages
-        self._visitors: dict[type, _Visitor] = {}
-        self._deeper: list[Any] = []
-        self._own: list[Any] = []
-        self._depth = 0
-        self._names, self._waiting = set(_ENTRIES), dict[str, list[Any]]()
+class _Visit:
+    """One pass, breadth first, over all that has not been seen."""
 
-    def run(self, roots: list[Any]) -> None:
-        """Breadth first, by the number of libraries' objects on the way. An object of the user's starts it anew."""
-        levels, seen, visitors = [roots, *([] for _ in range(_LIBRARY_DEPTH))], self.seen, self._visitors
-        while (depth := next((depth for depth, level in enumerate(levels) if level), None)) is not None:
-            values, levels[depth] = levels[depth], []
-            self._depth, self._own, self._deeper = depth, levels[0], levels[min(depth + 1, _LIBRARY_DEPTH)]
-            level, dicts = levels[depth], self.found.dicts
-            for value in values:
-                if (kind := type(value)) in _ATOMS or id(value) in seen:
-                    continue
-                seen.add(id(value))
-                if kind in _PLAIN_DICTS and not value:  # Each module has a dozen, for its hooks.
-                    dicts.append(value)
-                    continue
-                visitor = visitors.get(kind) or visitors.setdefault(kind, _visitor(kind, self._packages))  # type: ignore[arg-type]
-                if inside := visitor(self, value):
-                    level += inside
+    def __init__(self, packages: frozenset[str], seen: dict[int, Any]) -> None:
+        self.found, self._packages, self._seen, self._objects = Reach(), packages, seen, 0
 
-    def _object(self, value: Any, items: _Visitor, slots: list[str], own: bool, by_name: bool) -> Any:
-        if not own and self._depth >= _LIBRARY_DEPTH:
-            return items(self, value)
-        inside = self._own if own else self._deeper
-        attributes = getattr(value, "__dict__", None)
-        if isinstance(attributes, dict) and id(attributes) not in self.seen:
-            self.seen.add(id(attributes))
-            self.found.owners[id(attributes)] = value
-            self.found.dicts.append(attributes)
-            inside += self._named(attributes) if by_name else attributes.values()
-        if not (own or by_name) and items is _nothing:  # Part of it may be written in C, as a data frame's blocks are.
-            inside += (held := gc.get_referents(value))
+    def run(self, values: list[Any]) -> Reach:
+        values, seen, dicts, visitors = [*values], self._seen, self.found.dicts, dict[type, _Visitor]()
+        for value in values:
+            if (kind := type(value)) in _ATOMS or id(value) in seen:
+                continue
+            seen[id(value)] = value
+            if kind in (OrderedDict, dict) and not value:  # Each module has a dozen, for its hooks.
+                dicts.append(value)
+                continue
+            visitor = visitors.get(kind) or visitors.setdefault(kind, _visitor(kind, self._packages))  # type: ignore[arg-type]
+            if inside := visitor(self, value):
+                values += inside
+        return self.found
+
+    def _object(self, value: Any, items: _Visitor, slots: list[str], own: bool, waits: bool) -> Iterable[Any]:
+        inside, table = [*(items(self, value) or ()), type(value)], getattr(value, "__dict__", None)
+        self._objects += not own
+        if isinstance(table, dict) and id(table) not in self._seen:
+            self.found.owners[id(table)] = value
+            inside += self._table(table, waits or (not own and self._objects > _FEW_OBJECTS), type(value))
+        if not (own or waits) and items is _nothing:  # Part of it may be written in C, as a data frame's blocks are.
+            held = gc.get_referents(value) if type(value) is not threading.local else []
+            inside += held
             slots = [*slots, *_compiled_members(value, held)]
-            if attributes is None and hasattr(type(value), "__next__"):
+            if table is None and (hasattr(type(value), "__next__") or type(value) is ContextVar):
                 self.found.iterators.append(value)
-        if own:
-            inside.append(type(value))
-            if Metric in type(value).__mro__:
-                self.found.metrics.append(value)
-        for name in slots:
-            self.found.slots.append((value, name))
-            inside.append(getattr(value, name, None))
-        return items(self, value)
+        if own and Metric in type(value).__mro__:
+            self.found.metrics.append(value)
+        self.found.slots += [(value, name) for name in slots]
+        return inside + [read_slot(value, name) for name in slots]
 
-    def _named(self, table: Mapping[str, Any]) -> Iterable[Any]:
-        """The values whose names some code has used. The others wait for that."""
-        if not self._names.isdisjoint(_ANY_NAME):
+    def _table(self, table: dict[str, Any], waits: bool, kind: type = ModuleType) -> Iterable[Any]:
+        """The values to follow now. A module's weights and hooks never wait."""
+        self._seen[id(table)] = table
+        self.found.dicts.append(table)
+        names = [name for name in table if type(name) is str and name not in _MODULE_TABLES and not _is_special(name)]
+        large = [name for name in names if _is_large(table[name])]
+        waiting = dict.fromkeys(name for name in (names if waits else large) if self._can_wait(table[name]))
+        if waiting and type(table) is dict:
+            items = [name for name in large if name in waiting and issubclass(kind, Dataset)]
+            self.found.waiting.append((table, [*waiting], items))
+        elif kind is not ModuleType:
             return table.values()
-        named: list[Any] = []
-        for name, value in table.items():
-            if type(value) not in _ATOMS:
-                bare = name.strip("_")
-                (named if bare in self._names else self._waiting.setdefault(bare, [])).append(value)
-        return named
+        return [table[name] for name in (names if kind is ModuleType else table) if name not in waiting]
 
-    def _use(self, names: frozenset[str]) -> None:
-        new = {name.strip("_") for name in names} - self._names | (names & _ANY_NAME)
-        self._names |= new
-        for name in list(self._waiting) if not new.isdisjoint(_ANY_NAME) else new & self._waiting.keys():
-            self._own += self._waiting.pop(name)
+    def _can_wait(self, value: Any) -> bool:
+        """False for what takes less time to follow than to hide."""
+        if (kind := type(value)) in _ATOMS or id(value) in self._seen or (kind in _CONTAINERS and not value):
+            return False
+        if kind is ModuleType or issubclass(kind, type):
+            return _is_users(self._packages, value.__name__ if kind is ModuleType else value.__module__)
+        if kind is FunctionType:
+            return bool(value.__closure__) or id(value.__globals__) not in self._seen
+        return kind is not Tensor or value.numel() > _FEW_ELEMENTS
 
-    def _dict(self, table: dict[Any, Any]) -> Iterable[Any] | None:
-        return self._container(table, dict.values(table), self.found.dicts)
-
-    def _sequence(self, items: Any) -> Iterable[Any] | None:
-        return self._container(items, items, self.found.sequences)
-
-    def _container(self, container: Any, items: Any, kind: list[Any]) -> Iterable[Any] | None:
-        large = len(items) > LARGE
-        if not (large and self._depth):
-            kind.append(container)
-            return None if large and _ATOMS.issuperset(map(type, items)) else items
-        return None
+    def _container(self, container: Any, kind: str | None) -> Iterable[Any] | None:
+        items = dict.values(container) if kind == "dicts" else container
+        if kind is not None:
+            getattr(self.found, kind).append(container)
+        return None if len(items) > LARGE and _ATOMS.issuperset(map(type, items)) else items
 
     def _tensor(self, tensor: Tensor) -> Iterable[Any]:
         self.found.tensors.append(tensor)
         return () if _torch.has_own_dispatch(tensor) else (vars(tensor),)
 
-    def _class(self, kind: type) -> None:
-        for base in kind.__mro__:
-            if (base is kind or id(base) not in self.seen) and _is_users(self._packages, base.__module__):
-                self.seen.add(id(base))
-                self.found.classes.append(base)
-                own = {name: value for name, value in vars(base).items() if name[:2] != "__" or callable(value)}
-                self._own += self._named(own) if _goes_by_name(kind) else own.values()
+    def _array(self, array: np.ndarray) -> Iterable[Any] | None:
+        self.found.arrays.append(array)
+        return self._container(array.ravel().tolist(), None) if array.dtype == object else None
+
+    def _class(self, kind: type) -> Iterable[Any] | None:
+        if not _is_users(self._packages, kind.__module__):
+            return kind.__bases__
+        self.found.classes.append(kind)
+        own = {name: value for name, value in vars(kind).items() if not _is_special(name) or callable(value)}
+        if large := [name for name in own if _is_large(own[name])]:
+            self.found.waiting.append((kind, large, []))
+        return [*(own[name] for name in own if name not in large), *kind.__bases__, type(kind)]
 
     def _function(self, function: FunctionType) -> Iterable[Any]:
         inside: list[Any] = []
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            if id(cell) not in self.seen:
-                self.seen.add(id(cell))
+            if id(cell) not in self._seen:
+                self._seen[id(cell)] = cell
                 self.found.slots.append((cell, "cell_contents"))
                 self.found.owners[id(cell)] = name
                 inside.append(read_slot(cell, "cell_contents"))
-        if not _is_users(self._packages, (scope := function.__globals__).get("__name__", "__main__")):
-            return inside
-        names = _names_in(function.__code__)
-        self._use(names)
-        self._globals(scope)
-        named = scope.values() if "globals" in names else map(scope.get, names)
-        imported = [sys.modules[name] for name in names if name in sys.modules]
-        self._own += chain(inside, named, imported, (function.__defaults__, function.__kwdefaults__, vars(function)))
-        return ()
+        if _is_users(self._packages, (scope := function.__globals__).get("__name__", "__main__")):
+            inside += (function.__defaults__, function.__kwdefaults__, vars(function))
+            inside += self._table(scope, True) if id(scope) not in self._seen else ()
+        return inside
 
-    def _globals(self, scope: dict[str, Any]) -> None:
-        if id(scope) not in self.seen:
-            self.seen.add(id(scope))
-            self.found.dicts.append(scope)
+    def _module(self, module: ModuleType) -> Iterable[Any] | None:
+        new = id(scope := vars(module)) not in self._seen
+        return self._table(scope, True) if new and _is_users(self._packages, scope.get("__name__")) else None
 
-    def _module(self, module: ModuleType) -> None:
-        if _is_users(self._packages, module.__name__) and hasattr(module, "__file__"):
-            self._globals(vars(module))
-            self._own += [value for name, value in vars(module).items() if name[:2] != "__"]
+    def _ours(self, value: Any) -> Iterable[Any]:
+        self.found.ours.append(value)
+        return [getattr(value, name) for name in getattr(type(value), "leads_to", ())]
 
     def _cached_function(self, function: Any) -> Iterable[Any]:
         if _is_users(self._packages, getattr(function, "__module__", None)):
@@ -249,45 +262,44 @@ class _Walk:
 def _visitor(kind: type, packages: frozenset[str]) -> _Visitor:
     """What notes an object of this type, and gives the objects inside it."""
     simple: dict[Any, _Visitor] = {
-        Tensor: _Walk._tensor,
-        np.ndarray: lambda walk, array: walk.found.arrays.append(array),
-        (random.SystemRandom, DataLoader, CodeType, FrameType, weakref.ref): _nothing,
-        _GENERATORS: lambda walk, generator: walk.found.generators.append(generator),
-        FunctionType: _Walk._function,
+        StandIn: lambda _, each: (behind(each),),
+        Tensor: _Visit._tensor,
+        np.ndarray: _Visit._array,
+        (random.SystemRandom, CodeType, FrameType): _nothing,
+        _GENERATORS: lambda visit, generator: visit.found.generators.append(generator),
+        FunctionType: _Visit._function,
         MethodType: lambda _, method: (method.__self__, method.__func__),
         (BuiltinMethodType, MethodWrapperType): lambda _, method: (method.__self__,),
+        weakref.ref: lambda _, each: (each(),),
         partial: lambda _, call: (call.func, call.args, call.keywords),
         property: lambda _, each: (each.fget, each.fset),
         (staticmethod, classmethod): lambda _, each: (each.__func__,),
-        _CACHED_FUNCTION: _Walk._cached_function,
-        type: _Walk._class,
-        ModuleType: _Walk._module,
+        _CACHED_FUNCTION: _Visit._cached_function,
+        type: _Visit._class,
+        ModuleType: _Visit._module,
     }
     if visitor := next((visitor for base, visitor in simple.items() if issubclass(kind, base)), None):
         return visitor
-    containers: dict[Any, _Visitor] = {
-        dict: _Walk._dict,
-        (list, set, deque, bytearray): _Walk._sequence,
-        (tuple, frozenset): lambda walk, items: walk._container(items, items, []),
+    containers: dict[Any, str | None] = {
+        dict: "dicts",
+        (list, set, deque, bytearray, array.array): "sequences",
+        (tuple, frozenset): None,
     }
-    items = next((visitor for base, visitor in containers.items() if issubclass(kind, base)), _nothing)
-    package = str(kind.__module__).partition(".")[0]
+    visitors = (partial(_Visit._container, kind=name) for base, name in containers.items() if issubclass(kind, base))
+    items: _Visitor = next(visitors, _nothing)
+    package, _, rest = str(kind.__module__).partition(".")
     if package in ("builtins", "collections") and items is not _nothing:
         return items
-    if package in _SERVICES or (package in _LIGHTNING and ".loggers" in kind.__module__):
+    is_record = package in _LIGHTNING and ("loggers" in rest or "profilers" in rest)
+    if is_record or (package in _SERVICES and kind is not threading.local):
         return _nothing
     if package == _OURS and not issubclass(kind, nn.Module):
-        return lambda walk, value: walk.found.ours.append(value)
+        return _Visit._ours
     slots = [name for base in kind.__mro__ if "__slots__" in vars(base) for name in _members(base)]
     own = _is_users(packages, kind.__module__) or issubclass(kind, nn.Module)
-    return partial(_Walk._object, items=items, slots=slots, own=own, by_name=_goes_by_name(kind))
-
-
-def _goes_by_name(kind: type) -> bool:
-    """Such objects hold the data and the whole run, of which a step uses little."""
-    return issubclass(kind, Dataset) or any(
-        str(each.__module__).partition(".")[0] in _LIGHTNING for each in kind.__mro__
-    )
+    of_lightning = any(str(each.__module__).partition(".")[0] in _LIGHTNING for each in kind.__mro__)
+    waits = of_lightning or issubclass(kind, (Dataset, DataLoader))
+    return partial(_Visit._object, items=items, slots=slots, own=own, waits=waits)
 
 
 @lru_cache(4096)
@@ -323,5 +335,5 @@ def _compiled_members(value: Any, held: list[Any]) -> Iterator[str]:
                         yield name
 
 
-def _nothing(walk: _Walk, value: Any) -> None:
+def _nothing(visit: _Visit, value: Any) -> None:
     pass

@@ -1,0 +1,186 @@
+"""Learning which globals, attributes and modules a call uses, at the moment when it looks them up.
+
+A dict compares a name with a key by the key's `__eq__`, unless they are one object. So for the length of a call, the
+key of each value that has not been used yet is an equal string whose `__eq__` reports the lookup. The call then gets
+the real value. Code that goes through `vars(self).values()` looks up no key, and gets stand-ins that report any use.
+"""
+
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain, compress
+from operator import is_, methodcaller
+from threading import RLock
+from typing import Any
+
+import torch
+
+_own = object.__getattribute__
+
+
+class _Key(str):
+    __hash__ = str.__hash__
+    report: Callable[[str], Any]
+    name: str
+
+    def __eq__(self, other: object) -> bool:
+        if equal := self.name == other:
+            self.report(self.name)
+        return equal
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return str, (self.name,)
+
+
+def _key(name: str, report: Callable[[str], Any]) -> _Key:
+    key = _Key(name)
+    key.name, key.report = name, report
+    return key
+
+
+class StandIn:
+    """Takes the place of an unused value, and passes on each use to it."""
+
+    def __init__(self, get: Callable[[], Any], length: Callable[[], int] | None = None) -> None:
+        _own(self, "__dict__").update(get=get, length=length or (lambda: len(get())))
+
+    def __getattribute__(self, name: str) -> Any:
+        value = behind(self)
+        if name == "__class__" and isinstance(value, (torch.Tensor, torch.Generator)):  # torch's C++ would believe it.
+            raise TypeError("Get a large tensor or a generator by its name, and not from vars() or globals().")
+        return getattr(value, name)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return behind(self)
+
+    def __len__(self) -> int:
+        return _own(self, "length")()
+
+    def __bool__(self) -> bool:
+        return bool(behind(self))
+
+
+def behind(stand_in: StandIn) -> Any:
+    return _own(stand_in, "get")()
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(behind(self), name)(*args, **kwargs)
+
+
+for _name in "call iter next reversed contains getitem setitem delitem setattr delattr eq hash repr".split():
+    setattr(StandIn, f"__{_name}__", _forwarded(f"__{_name}__"))
+
+
+class Lookups:
+    """The tables in which some values wait."""
+
+    def __init__(self) -> None:
+        self._tables: list[_Table] = []
+        self._modules: dict[str, _Key] = {}
+        self._on_use: Callable[[Any], None] | None = None
+        self._lock = RLock()  # Autograd has threads of its own.
+
+    def add(self, table: dict[str, Any] | type, names: list[str], measured: list[str]) -> None:
+        """Let the values of these names wait. Of those that are only `measured`, `len` counts as no use."""
+        self._tables.append((_Class if isinstance(table, type) else _Table)(table, names, measured, self._use))
+        if self._on_use is not None:
+            self._tables[-1].hide()
+
+    @contextmanager
+    def reported(self, on_use: Callable[[Any], None], modules: list[str]) -> Iterator[None]:
+        """`on_use(value)` runs before this block first gets hold of a waiting value, or imports one of `modules`."""
+        if self._on_use is not None:
+            yield
+            return
+        if len(modules) != len(self._modules):
+            self._modules = {name: _key(name, self._use_module) for name in modules}
+        try:
+            _swap_modules(self._modules, self._modules.values())
+            for table in self._tables:
+                table.hide()
+            self._on_use = on_use
+            yield
+        finally:
+            with self._lock:
+                self._on_use = None
+                for table in self._tables:
+                    table.show()
+            _swap_modules(self._modules.values(), self._modules)
+
+    def _use(self, table: "_Table", name: str) -> Any:
+        with self._lock:
+            if self._on_use is not None and name in table.stand_ins:
+                table.give(name)
+                self._on_use(table.plain[name])
+            return table.plain[name]
+
+    def _use_module(self, name: str) -> None:
+        with self._lock:
+            if self._on_use is not None:
+                self._on_use(sys.modules.get(self._modules[name]))
+
+
+class _Table:
+    def __init__(self, table: Any, names: list[str], measured: list[str], use: Any) -> None:
+        report = partial(use, self)
+        self._table, self._keys = table, {name: _key(name, report) for name in names if name not in measured}
+        self.stand_ins = {name: StandIn(partial(report, name)) for name in self._keys}
+        self.stand_ins |= {name: StandIn(partial(report, name), partial(self._length, name)) for name in measured}
+        self._hidden: dict[str, Any] | None = None
+
+    def _length(self, name: str) -> int:
+        return len(self.plain[name])
+
+    def hide(self) -> None:
+        if self.stand_ins:
+            self.plain = plain = self._table.copy()
+            keys: Any = map(self._keys.get, plain, plain)
+            values = map(self.stand_ins.get, plain, plain.values())
+            self._hidden = dict(zip(keys, values, strict=True))
+            _refill(self._table, self._hidden)
+
+    def give(self, name: str) -> None:
+        key, stand_in = self._keys.pop(name, name), self.stand_ins.pop(name)
+        if self._hidden is not None and self._table.get(key) is stand_in:
+            self._table[key] = self._hidden[key] = self.plain[name]
+
+    def show(self) -> None:
+        table, hidden, self._hidden = self._table, self._hidden, None
+        if hidden is None:
+            return
+        if len(table) == len(hidden) and all(map(is_, chain(table, table.values()), chain(hidden, hidden.values()))):
+            return _refill(table, self.plain)
+        entries = {key.name if type(key) is _Key else key: value for key, value in table.copy().items()}
+        unused = {name: self.plain[name] for name, each in self.stand_ins.items() if entries.get(name) is each}
+        _refill(table, entries | unused)
+
+
+class _Class(_Table):
+    """A class takes no other keys, but it asks a stand-in for its value through `__get__`."""
+
+    _shown: dict[str, StandIn] = {}  # noqa: RUF012
+
+    def hide(self) -> None:
+        self.plain, self._shown = dict(vars(self._table)), self.stand_ins.copy()
+        for name in self._shown.keys() & self.plain.keys():
+            setattr(self._table, name, self._shown[name])
+
+    def give(self, name: str) -> None:
+        del self.stand_ins[name]
+
+    def show(self) -> None:
+        for name, stand_in in self._shown.items():
+            if vars(self._table).get(name) is stand_in:
+                setattr(self._table, name, self.plain[name])
+
+
+def _swap_modules(old: Collection[str], new: Collection[str]) -> None:
+    there = list(map(sys.modules.__contains__, old))
+    sys.modules.update(zip(compress(new, there), map(sys.modules.pop, compress(old, there)), strict=True))
+
+
+def _refill(table: dict[str, Any], entries: dict[str, Any]) -> None:
+    """No Python runs in between, so no other thread finds the table empty."""
+    any(map(methodcaller("__call__"), (table.clear, partial(table.update, entries))))
