@@ -115,6 +115,8 @@ def version_of(tensor: Tensor) -> int:
 
 
 schema_of = attrgetter("_schema")
+kernel_of = attrgetter("_op")
+"""What a call of an operator calls, one frame further in."""
 
 
 def operation_name(operation: Any) -> str:

@@ -19,3 +19,4 @@ statistics: private # or exact, "off"
 secure_noise: true
 micro_batch_size: null
 method: auto # or graph, loop
+compile: null # true compiles the recorded step; null follows the model

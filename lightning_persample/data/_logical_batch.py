@@ -31,6 +31,8 @@ class LogicalBatch:
     """Further samples of this batch, which arrive while it is drained."""
     error: Exception | None = None
     """Why the samples could not be fetched. `drain` raises it."""
+    done: bool = False
+    """Whether its samples have run already, together with an earlier batch's."""
 
     @classmethod
     def of(

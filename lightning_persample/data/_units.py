@@ -33,7 +33,8 @@ class Units:
     def select(self, chosen: Sequence[int]) -> "Units":
         if len(chosen) == len(self):
             return self
-        tensors = [tensor[chosen] for tensor in self.tensors]
+        rows = slice(chosen.start, chosen.stop) if isinstance(chosen, range) else chosen
+        tensors = [tensor[rows] for tensor in self.tensors]
         positions, batches = ([each[i] for i in chosen] for each in (self.positions, self.batches))
         return Units(self.signature, positions, tensors, batches, self.padded)  # type: ignore[arg-type]
 

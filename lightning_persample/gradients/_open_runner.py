@@ -26,7 +26,7 @@ class OpenRunner:
     """
 
     def __init__(self, method: str, *, shares: bool = False, by_parameter: bool = False) -> None:
-        self._runner, self._shares = Runner(method, by_parameter=by_parameter), shares
+        self._runner, self._shares = Runner(method, by_parameter=by_parameter, compile=False), shares
         self._recorded = False
         self.has_effects = self.has_loss = False
         """Whether the loss changed anything in the latest batch, and whether some sample had one."""
@@ -49,7 +49,7 @@ class OpenRunner:
             elif runner.asked != "loop":
                 runner.shapes.learn_padding(caller, [sample for micro in micros for sample in micro.samples])
             for micro in micros if units is None else ():
-                runner.max_count = max(len(micro.samples), 2)
+                runner.sizing.usual = runner.sizing.most = max(len(micro.samples), 2)
                 own = cut_from_stack if stacks(objective.collate_fn) else _alone(caller)
                 yield from runner.gradients(own(micro))
             yield from runner.gradients(units or ())

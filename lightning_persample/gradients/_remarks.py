@@ -52,14 +52,7 @@ class Remarks:
         )
 
     def of_model(self, caller: Caller) -> None:
-        index = ModelIndex.of(caller.objective.model)
-        if "compiled" not in self._said and index.compiled:
-            self.say(
-                "compiled",
-                "The model is under torch.compile, which hides its operations, so it runs uncompiled while "
-                "per-sample gradients are taken.",
-            )
-        if caller.shares and index.batch_norms:
+        if caller.shares and (index := ModelIndex.of(caller.objective.model)).batch_norms:
             self.say(
                 "shares",
                 f"BatchNorm in training mode ('{index.batch_norms[0]}') couples the samples, so each gradient is "

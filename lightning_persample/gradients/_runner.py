@@ -18,11 +18,14 @@ from lightning_persample.gradients._explain import explanation
 from lightning_persample.gradients._programs import Answers, Bound, Entry, Programs
 from lightning_persample.gradients._remarks import Remarks
 from lightning_persample.gradients._shapes import Shapes
+from lightning_persample.gradients._sizing import Sizing
 from lightning_persample.gradients.forms._basic import Dense
 from lightning_persample.gradients.forms._micro_batch import LoopGradient, MicroBatchGradients
 from lightning_persample.gradients.loop._alone import Loop
 from lightning_persample.gradients.loop._backward import streams
 from lightning_persample.gradients.replay._replay import Diverged, Draws, Replay, Replayed
+from lightning_persample.gradients.replay._routines import Routines
+from lightning_persample.model._index import ModelIndex
 
 METHODS = ("auto", "graph", "loop")
 _LOOP_ELEMENTS = 2**22  # Small gradients from the loop are stacked up to this size, and then measured together.
@@ -45,17 +48,24 @@ class Runner:
     whose gradient is not finite gets an infinite norm and no form.
 
     Args:
-        max_count: The most rows in one replay, unless they are one unit's.
         by_parameter: Make each parameter's norm exact on its own.
         grouped: Whether units are groups of rows, for the messages.
+        compile: Whether to compile programs. With None, if the model is compiled.
     """
 
     def __init__(
-        self, method: str, *, max_count: int | None = None, by_parameter: bool = False, grouped: bool = False
+        self,
+        method: str,
+        *,
+        sizing: Sizing | None = None,
+        by_parameter: bool = False,
+        grouped: bool = False,
+        compile: bool | None = None,
     ) -> None:
         check_method(method)
-        self.asked, self.max_count, self._by_parameter = method, max_count or 2**62, by_parameter
+        self.asked, self.sizing, self._by_parameter = method, sizing or Sizing(), by_parameter
         self.programs, self.shapes, self.remarks = Programs(), Shapes(), Remarks(method, grouped=grouped)
+        self.routines, self._compile = Routines(self.remarks.say), compile
         self.layout: Mapping[Hashable, int] = {}
         """The reported values that are wanted of each unit, with their numbers of elements."""
         self.example: Any = None
@@ -75,6 +85,8 @@ class Runner:
         self.programs.begin(caller)
         self.shapes.begin_batch()
         self.remarks.of_model(caller)
+        self.routines.batch = self._batches
+        self._compiling = ModelIndex.of(caller.objective.model).compiled if self._compile is None else self._compile
         try:
             with uncompiled():
                 yield
@@ -99,20 +111,20 @@ class Runner:
         for units in stream:
             if isinstance(units, list) or not self._has_program(units.signature):
                 odd.append(units)
-                if len(odd) >= self.max_count:
+                if len(odd) >= self.sizing.usual:
                     yield from self._by_loop(odd, scale)
                     odd = []
                 continue
-            pool = pools.setdefault(self.shapes.bucket_of(units.signature) or units.signature, [])
-            if pool and (sum(map(len, pool)) + len(units)) * units.signature.rows > self.max_count:
-                yield from self._pooled(pool, scale)
-                pool.clear()
+            pool = pools.setdefault(key := self.shapes.bucket_of(units.signature) or units.signature, [])
             pool.append(units)
-        for pool in pools.values():
-            if self._pays(pool):
-                yield from self._pooled(pool, scale)
-            else:
+            for piece in self.sizing.cut(key, pool, whole=False):
+                yield from self._pooled(piece, scale)
+        for key, pool in pools.items():
+            if not self._pays(pool):
                 odd += pool
+                continue
+            for piece in self.sizing.cut(key, pool, whole=True):
+                yield from self._pooled(piece, scale)
         yield from self._by_loop(odd, scale)
 
     def test_padding(self, fixed: Entry) -> None:
@@ -176,9 +188,9 @@ class Runner:
         caller, bound = self._caller, self.programs.get(units.signature, known, scale)
         entry, program = bound.entry, bound.entry.program
         if not caller.private:
-            self.remarks.of_loss(caller, entry.outline, self.example, self.max_count)
+            self.remarks.of_loss(caller, entry.outline, self.example, self.sizing.usual)
         replay = Replay(program, bound.outside, caller.device, len(known), draws, caller.state.call)
-        found = None if len(units) > program.most else _attempt(replay, units)
+        found = None if len(units) > program.most else self._attempt(replay, units)
         if found is None or (isinstance(found, Obstacle) and len(units) > 1):
             # A unit that fails is found by halving, so that it changes no other's method.
             for piece in torch.arange(len(units)).tensor_split(max(-(-len(units) // program.most), 2)):
@@ -204,12 +216,27 @@ class Runner:
                 yield from self._replayed(units.select(rows), program.answers, _of(replay.draws, rows), scale)
             return
         self.replayed = True
-        self._note_handling(bound, found.forms)
-        held = [MicroBatchGradients(units.positions, caller.parameters, found.forms)]
+        held = [found.gradients or MicroBatchGradients(units.positions, caller.parameters, found.forms)]
+        self._note_handling(bound, held[0])
         held[0].values = self._values(len(units), found.outputs, bound.constants)
         del found
         for rows in (yield from self._finite(held, scale)):
             yield from self._replayed(units.select(rows), known, _of(draws, rows), scale * _SCALE_STEP)
+
+    def _attempt(self, replay: Replay, units: Units) -> Replayed | Diverged | Obstacle | None:
+        """None if there is no room for so many. If one is at fault, the loop will raise with the user's own line."""
+        self.sizing.note(units.signature, replay.program.unit_bytes)
+        sizes = self.sizing.to_compile(units.signature) if self._compiling else []
+        try:
+            return self.routines.run(replay, units.positions, units.tensors, self._caller.parameters, sizes)
+        except torch.OutOfMemoryError:
+            if len(units) == 1:
+                raise
+            replay.program.most = len(units) // 2
+            return None
+        except (RuntimeError, IndexError, ValueError, TypeError) as error:
+            # Its text may quote the sample, as for a label that is out of range.
+            return Obstacle(f"a recorded operator raised {type(error).__name__} on a real sample", _BAD_SAMPLE)
 
     def _hindered(self, units: Units, scale: float, obstacle: Obstacle, *, first: bool) -> Gradients:
         """With `first` the loop runs before anything is said, since an error of the loss's own outranks a warning."""
@@ -308,26 +335,13 @@ class Runner:
                 columns.append(torch.full((count, size), number, dtype=torch.float32, device=device))
         return None if not columns else columns[0] if len(columns) == 1 else torch.cat(columns, 1)
 
-    def _note_handling(self, bound: Bound, forms: Mapping[str, Any]) -> None:
+    def _note_handling(self, bound: Bound, gradients: MicroBatchGradients) -> None:
         if not bound.entry.explained:
             bound.entry.explained = True
             for name, terms in bound.entry.program.terms.items():
                 rule = bound.rules.get(self._caller.parameters[name])
-                self._handling[name] = forms[name].label, rule or ", ".join(dict.fromkeys(term.why for term in terms))
-
-
-def _attempt(replay: Replay, units: Units) -> Replayed | Diverged | Obstacle | None:
-    """None if there is no room for so many units. If one is at fault, the loop will raise with the user's own line."""
-    try:
-        return replay.run(len(units), units.tensors)
-    except torch.OutOfMemoryError:
-        if len(units) == 1:
-            raise
-        replay.program.most = len(units) // 2
-        return None
-    except (RuntimeError, IndexError, ValueError, TypeError) as error:
-        # Its text may quote the sample, as for a label that is out of range.
-        return Obstacle(f"a recorded operator raised {type(error).__name__} on a real sample", _BAD_SAMPLE)
+                label = gradients.forms[name].label
+                self._handling[name] = label, rule or ", ".join(dict.fromkeys(term.why for term in terms))
 
 
 def _of(draws: Draws, rows: list[int]) -> Draws:

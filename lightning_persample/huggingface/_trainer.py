@@ -18,15 +18,15 @@ from lightning_persample._patch import patch_attributes
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.gradients._objective import LOSS
-from lightning_persample.gradients._runner import check_method
 from lightning_persample.huggingface import _data, _loss, _refusals
 from lightning_persample.huggingface._checkpoints import Checkpoints
 from lightning_persample.privacy._disclosure import Disclosure
 from lightning_persample.privacy._errors import refuse
+from lightning_persample.privacy._execution import Execution
 from lightning_persample.privacy._poisson_loader import Batching
 from lightning_persample.privacy._random import UserGenerators
 from lightning_persample.privacy._safeguards import NOT_EXPLAINED
-from lightning_persample.privacy._settings import PrivacySettings, check_count
+from lightning_persample.privacy._settings import PrivacySettings
 from lightning_persample.privacy._state import Accounted, Earlier, PrivacyState
 from lightning_persample.privacy._step import Step
 from lightning_persample.privacy.reporting._report import PrivacyReport
@@ -38,6 +38,7 @@ def make_private(
     group_by: Any = None,
     micro_batch_size: int | None = None,
     method: str = "auto",
+    compile: bool | None = None,
     continues: Earlier | None = None,
     **privacy: Any,
 ) -> "TrainerPrivacy":
@@ -61,18 +62,17 @@ def make_private(
     _refusals.check_trainer(trainer)
     if isinstance(getattr(getattr(trainer.train, "func", None), "__self__", None), TrainerPrivacy):
         raise ValueError("This Trainer is private already. Use what the first call of make_private returned.")
-    check_method(method)
-    most = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
+    execution = Execution(method, micro_batch_size, True if compile is None and trainer.args.torch_compile else compile)
     refuse(_refusals.problems(trainer, grouped=group_by is not None, budget=privacy.get("budget")))
     settings = PrivacySettings(group_by=_data.ids_of(trainer, group_by), **privacy)
-    return TrainerPrivacy(trainer, PrivacyState(settings, continues), method, most)
+    return TrainerPrivacy(trainer, PrivacyState(settings, continues), execution)
 
 
 class TrainerPrivacy(Accounted):
     """The privacy of one Trainer, over all its calls of `train`. `make_private` makes it."""
 
-    def __init__(self, trainer: Any, state: PrivacyState, method: str, micro_batch_size: int | None) -> None:
-        self._trainer, self._state, self._method, self._micro_batch_size = trainer, state, method, micro_batch_size
+    def __init__(self, trainer: Any, state: PrivacyState, execution: Execution) -> None:
+        self._trainer, self._state, self._execution = trainer, state, execution
         self._dataset, self._checkpoints = trainer.train_dataset, Checkpoints(trainer, state)
         self._step: Step
         self._batches: Iterator[LogicalBatch]
@@ -95,7 +95,7 @@ class TrainerPrivacy(Accounted):
         problems = _refusals.problems(trainer, grouped=state.settings.grouped, budget=state.settings.budget)
         refuse(problems + [_refusals.OTHER_DATASET] * stale)
         ranks = self._ranks = Ranks.of_default_group(trainer.args.device)
-        step = self._step = Step(state, trainer.model, ranks, self._method, self._micro_batch_size, self._optimizers)
+        step = self._step = Step(state, trainer.model, ranks, self._execution, self._optimizers)
         with closing(step):
             batching = Batching(self._positions, self._steps_left, trainer.args.gradient_accumulation_steps)
             step.load(_data.loader_of(trainer), batching, lambda _: [])

@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from lightning_persample._torch import version_of
 from lightning_persample._twins import twins
 from lightning_persample.gradients._objective import Objective, checked_loss
 from lightning_persample.plugin import _lightning, _patches
+from lightning_persample.plugin._accumulation import Accumulation
 from lightning_persample.plugin._logs import LogBuffer, Shared
 from lightning_persample.plugin._metric_states import ListStates, even_out, list_states
 from lightning_persample.plugin._outputs import emptied, join
@@ -41,6 +43,10 @@ class StepCalls:
         self._blank: dict[str, Any] = {}
         self._arrival: tuple[Any, list[Any]] | None = None
         self._own_transfer = False
+
+    @cached_property
+    def accumulation(self) -> Accumulation:
+        return Accumulation(self._trainer)
 
     def objective(self, collate_fn: Callable[[list[Any]], Any], loss: Callable[[Any], Any], *roots: Any) -> Objective:
         """For a ``loss`` that calls :meth:`call`. Its state includes the data module's, which has transfer hooks."""
@@ -87,6 +93,8 @@ class StepCalls:
 
     def _training_step(self, batch: Any) -> Any:
         index = [max(_lightning.batches_begun(self._trainer) - 1, 0)] if self._takes_index else []
+        if index and self.accumulation.index is not None:
+            index = [self.accumulation.index]
         with self._trainer.precision_plugin.train_step_context():
             return self._module.training_step(batch, *index)
 

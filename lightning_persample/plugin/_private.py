@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -14,7 +14,6 @@ from lightning.pytorch.trainer.states import TrainerStatus
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_persample._twins import twins
-from lightning_persample.gradients._runner import check_method
 from lightning_persample.plugin import _lightning, _patches, _ranks
 from lightning_persample.plugin._checkpoints import STATE_KEY, Checkpoints
 from lightning_persample.plugin._evaluation import ragged_evaluation
@@ -29,8 +28,9 @@ from lightning_persample.plugin._spawn import Returning, leave_note, recover_not
 from lightning_persample.plugin._strategy import PerSampleStrategy
 from lightning_persample.privacy._disclosure import Disclosure, remember
 from lightning_persample.privacy._errors import PrivacyError, refuse
+from lightning_persample.privacy._execution import Execution
 from lightning_persample.privacy._safeguards import NOT_EXPLAINED
-from lightning_persample.privacy._settings import PrivacySettings, check_count
+from lightning_persample.privacy._settings import PrivacySettings
 from lightning_persample.privacy._state import Accounted, Earlier, PrivacyState
 from lightning_persample.privacy.reporting import _weights
 from lightning_persample.privacy.study._budget import PrivacyBudget
@@ -91,9 +91,11 @@ class DifferentialPrivacy(Accounted, Returning):
             number of ranks times ``accumulate_grad_batches``.
         total_steps: The steps to spread ``target_epsilon`` over, in all fits together. By default, this fit's.
         micro_batch_size: The most samples in one call of ``training_step``. It does not change the result. By
-            default the strategy's, or else the loader's ``batch_size``.
+            default the strategy's, or else about the loader's ``batch_size``; a small model takes a whole draw.
         method: ``"graph"`` records the step on a made-up sample and replays it, which is fast. ``"loop"`` runs one
             sample at a time. ``"auto"`` uses the first where the step can be recorded.
+        compile: Whether the recorded step goes through ``torch.compile``, as a CUDA graph on CUDA. That takes a
+            minute or so for each of a few shapes. By default, it does if the model is compiled.
         statistics: Log gradient norms from a noisy histogram (``"private"``), without noise and under
             ``not_private/`` (``"exact"``), or not at all (``"off"``). The last two save 1% of the noise, unless the
             clipping is adaptive.
@@ -133,6 +135,7 @@ class DifferentialPrivacy(Accounted, Returning):
         total_steps: int | None = None,
         micro_batch_size: int | None = None,
         method: str = "auto",
+        compile: bool | None = None,
         statistics: str = "private",
         secure_noise: bool = True,
         seed: int | None = None,
@@ -147,9 +150,7 @@ class DifferentialPrivacy(Accounted, Returning):
         validation_group_by: Any = None,
         validation_bounds: Mapping[str, tuple[float, float]] | None = None,
     ) -> None:
-        check_method(method)
-        self._method = method
-        self._micro_batch_size = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
+        self._execution = Execution(method, micro_batch_size, compile)
         settings = PrivacySettings(
             delta=delta,  # type: ignore[arg-type]
             max_grad_norm=max_grad_norm,  # type: ignore[arg-type]
@@ -229,7 +230,8 @@ class DifferentialPrivacy(Accounted, Returning):
             _ranks.own_weights(trainer)
             self._around = around = _AroundTheFit(Checkpoints(trainer, self._state), LoaderChecks(trainer, self._state))
             note = partial(self._note, trainer, around.checkpoints)
-            fit = PrivateFit(trainer, self._state, self._method, self._micro_batch_size or strategy_size, note)
+            execution = replace(self._execution, micro_batch_size=self._execution.micro_batch_size or strategy_size)
+            fit = PrivateFit(trainer, self._state, execution, note)
             attached.enter_context(fit.attached())
             attached.enter_context(_patches.intercept_loaders(trainer, "train", partial(self._load, fit)))
             self._fit = fit

@@ -34,6 +34,7 @@ from lightning_persample.privacy._draw import (
     training_only,
 )
 from lightning_persample.privacy._errors import PrivacyError, refuse
+from lightning_persample.privacy._execution import Execution
 from lightning_persample.privacy._optimizers import held_by, warn_of_unheld
 from lightning_persample.privacy._poisson_loader import Batching, DrawPosition
 from lightning_persample.privacy._random import Randomness, UserGenerators
@@ -61,15 +62,14 @@ class PrivateFit:
         self,
         trainer: Trainer,
         state: PrivacyState,
-        method: str,
-        micro_batch_size: int | None,
+        execution: Execution,
         on_change: Callable[[], None],
     ) -> None:
         self.trainer, self._state, self._on_change = trainer, state, on_change
         self._module = trainer.lightning_module
         self._calls = StepCalls(trainer, PrivacyError)
         self._ranks = self._calls.ranks
-        self.step = Step(state, self._module, self._ranks, method, micro_batch_size, self._optimizers)
+        self.step = Step(state, self._module, self._ranks, execution, self._optimizers)
         self.progress: Progress | None = None
         self._generators = UserGenerators(self._ranks.device)
         self._guard = GradientGuard()
@@ -241,7 +241,8 @@ class PrivateFit:
                 self._epoch = self.trainer.current_epoch
                 self.step.begin_epoch()
             with indexed(self._module), self._calls.isolated(), self._logs.held_back():
-                self.step.add(logical, objective, before)
+                batches = self._calls.accumulation
+                self.step.add(logical, objective, before, batches.watch if batches.alike else None)
         except PrivacyError:
             self._on_change()
             raise

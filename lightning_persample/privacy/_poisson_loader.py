@@ -22,6 +22,7 @@ from lightning_persample.data._micro_batches import group, stacks
 from lightning_persample.data._samples import shared_part
 from lightning_persample.data._signature import Signature, taken_apart
 from lightning_persample.distributed._ranks import Ranks
+from lightning_persample.gradients._sizing import Sizing
 from lightning_persample.gradients.loop._collation import collate_units
 from lightning_persample.model._generators import GeneratorStates
 from lightning_persample.privacy._errors import PrivacyError, refuse
@@ -35,6 +36,8 @@ from lightning_persample.privacy.bands._rotation import Rotation
 
 _CHECKED_ITEMS = 16
 _MICRO_BATCHES_IN_A_FETCH = 2  # By a worker. With two, a draw of about the loader's batch size is still one fetch.
+_SLACK = 8  # Unless its size is set, a micro-batch may pass the loader's batch size by one part in this many.
+_MOST_BATCHES_AHEAD = 15
 _ABANDONED = "This draw is from an earlier iteration over the PrivateTraining. Take a draw from the latest one."
 
 
@@ -84,8 +87,9 @@ class PoissonLoader(OpenLoader):
         self.batch_size: int = loader.batch_sampler.batch_size
         self.max_count = micro_batch_size or self.batch_size
         self.singly = self.batch_size == self.max_count == 1
-        self.stacks = stacks(loader.collate_fn)
-        split = partial(_split, self.max_count, self.singly)
+        self.stacks, self._size_is_set = stacks(loader.collate_fn), micro_batch_size is not None
+        self._most = micro_batch_size or self.batch_size + self.batch_size // _SLACK
+        split = partial(_split, self._most, self.singly)
         units = None if self.stacks else partial(collate_units, loader.collate_fn, loader.dataset, self.singly)
         self.items, self.batching, self._budget, self._ranks = items, batching, budget, ranks
         fetcher = Fetcher(loader.dataset, self._checked_indices())
@@ -105,6 +109,30 @@ class PoissonLoader(OpenLoader):
 
     def __iter__(self) -> Iterator[LogicalBatch]:
         # A generator, because Lightning calls iter() before it has restored its position.
+        batches, ahead = self._batches, self._ahead = self._fetched(), deque[Any]()
+        while (batch := ahead.popleft() if ahead else next(batches, None)) is not None:
+            yield batch
+
+    def ahead_of(self, batch: LogicalBatch) -> list[LogicalBatch]:
+        """Fetch the next few batches of the latest batch's draw, if they are small. They still come in their turn."""
+        found, small = [batch], self._rows() <= _MICRO_BATCHES_IN_A_FETCH * self.max_count * self.batching.accumulation
+        while small and not found[-1].tag.last and len(found) <= _MOST_BATCHES_AHEAD:
+            if len(self._ahead) < len(found):
+                self._ahead.append(next(self._batches))
+            if not isinstance(later := self._ahead[len(found) - 1], LogicalBatch):
+                break
+            found.append(later)
+        return found[1:]
+
+    def sizing(self) -> Sizing:
+        is_set = self._size_is_set or self.singly
+        return Sizing(self.max_count, self._most, None if is_set else math.ceil(self._rows()))
+
+    def _rows(self) -> float:
+        """In this rank's share of a draw, on average."""
+        return self.sampler.expected_size * len(self.items.indices) / self.sampler.dataset_size / self._ranks.world_size
+
+    def _fetched(self) -> Iterator[LogicalBatch]:
         asked = self._asked = deque()
         fetches = _with_failures(super().__iter__(), asked)
         for batch in fetches:

@@ -1,6 +1,6 @@
 """The source of a private step's per-sample gradients, each a function of its own unit alone."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -19,11 +19,20 @@ from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
 from lightning_persample.gradients.loop._changes import Change
 from lightning_persample.gradients.recording._recording import Recording, Style, record
 from lightning_persample.privacy._errors import PrivacyError, refuse
+from lightning_persample.privacy._execution import Execution
 from lightning_persample.privacy._kept_state import KeptState, model_problems, refuse_batch_norm, tables_in
 from lightning_persample.privacy._large_groups import group_size_problems
 from lightning_persample.privacy._padding import padding_rows
 from lightning_persample.privacy._poisson_loader import PoissonLoader
 from lightning_persample.privacy._side_effects import SideEffects, Varying, sort_out, varying_in
+
+Watch = Callable[[Callable[[], object]], bool]
+"""Makes the fixed call that it is given, and says whether that would be the same in the draw's later batches."""
+
+
+def alike(call: Callable[[], object]) -> bool:
+    call()
+    return True
 
 
 class GradientSource:
@@ -35,9 +44,15 @@ class GradientSource:
         padding_rows: By parameter name, the row that is zeroed in each released gradient.
     """
 
-    def __init__(self, loader: PoissonLoader, method: str, by_parameter: bool) -> None:
+    def __init__(self, loader: PoissonLoader, execution: Execution, by_parameter: bool) -> None:
         self._loader, grouped = loader, loader.groups is not None
-        self.runner = Runner(method, max_count=loader.max_count, by_parameter=by_parameter, grouped=grouped)
+        self.runner = Runner(
+            execution.method,
+            sizing=loader.sizing(),
+            by_parameter=by_parameter,
+            grouped=grouped,
+            compile=execution.compile,
+        )
         self.method, self.effects = "loop", SideEffects()
         self.metrics: list[Any] = []
         self.padding_rows: dict[str, int] = {}
@@ -63,21 +78,25 @@ class GradientSource:
             self._state.try_outliers(caller, runner.example)
             self.padding_rows = padding_rows(objective.model, partial(_try_loss, caller, runner.example, 1))
             groups = self._loader.groups
-            if groups is not None and not self._loader.singly and (rows := int(groups.sizes.max())) > runner.max_count:
+            if (
+                groups is not None
+                and not self._loader.singly
+                and (rows := int(groups.sizes.max())) > self._loader.max_count
+            ):
                 refuse(group_size_problems(rows, caller.device, partial(_try_loss, caller, runner.example)))
 
     @contextmanager
-    def batch(self, objective: Objective) -> Iterator[None]:
-        """Make the fixed call. Nothing that the loss can reach may be changed within this block."""
+    def batch(self, objective: Objective, watch: Watch = alike) -> Iterator[bool]:
+        """Make the fixed call through `watch`, and give its result. Meanwhile, change nothing that the loss sees."""
         caller = Caller(objective, private=True)
         with _refusing(), self.runner.batch(caller):
-            self._rehearse(caller)
-            yield
+            yield watch(partial(self._rehearse, caller))
 
-    def gradients(self, batch: LogicalBatch, layout: dict[Hashable, int]) -> Iterator[MicroBatchGradients]:
-        """Those of a batch's units, a few at a time, each with its values for `layout`. Drop each before the next."""
+    def gradients(self, batches: list[LogicalBatch], layout: dict[Hashable, int]) -> Iterator[MicroBatchGradients]:
+        """Those of these units, a few at a time, each with its values for `layout`. Drop each before the next."""
         self.runner.layout = layout
-        return self.runner.gradients(units for micro in batch.drain() for units in self._units(micro))
+        micros = (micro for batch in batches for micro in batch.drain())
+        return self.runner.gradients(units for micro in micros for units in self._units(micro))
 
     def _units(self, micro: MicroBatch) -> Iterator[Units | list[Units]]:
         if isinstance(micro, RowByRow):
@@ -121,7 +140,7 @@ class GradientSource:
         if (calls := len(recording.forward[1])) != self._calls:
             self._calls = calls
             runner.remarks.of_tape(recording.tape)
-            runner.remarks.of_loss(caller, calls, runner.example, runner.max_count)
+            runner.remarks.of_loss(caller, calls, runner.example, self._loader.max_count)
 
     def _inspect(self, caller: Caller, expected: dict[str, Any], call: Any) -> None:
         """A change that the fixed call does not make, or makes with another number, depends on the sample."""
@@ -148,7 +167,7 @@ class GradientSource:
         if topics and topics not in self._varying:
             shapes, two_rows = self.runner.shapes, None
             with suppress(RuntimeError):
-                if self.runner.max_count > 1:
+                if self._loader.max_count > 1:
                     two_rows = taken_apart(caller.collate([self.runner.example] * 2), 2)[0]
             self._varying[topics] = varying_in(caller, self._signature, recording, style, two_rows, shapes.other)
         return self._varying.get(topics, Varying())

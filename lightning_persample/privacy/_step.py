@@ -29,6 +29,7 @@ from lightning_persample.model._sharding import sharding_problems
 from lightning_persample.privacy._curves import Curves
 from lightning_persample.privacy._disclosure import Disclosure
 from lightning_persample.privacy._errors import PrivacyError, refuse
+from lightning_persample.privacy._execution import Execution
 from lightning_persample.privacy._idle import IdleWatch
 from lightning_persample.privacy._kept_state import THAWED
 from lightning_persample.privacy._layers import layer_problems
@@ -44,7 +45,7 @@ from lightning_persample.privacy._safeguards import (
     packing_problems,
     refuse_unequal_items,
 )
-from lightning_persample.privacy._source import GradientSource
+from lightning_persample.privacy._source import GradientSource, Watch, alike
 from lightning_persample.privacy._state import PrivacyState
 from lightning_persample.privacy.accounting._budget import Budget, Plan
 from lightning_persample.privacy.bands._coefficients import coefficients
@@ -86,12 +87,11 @@ class Step:
         state: PrivacyState,
         model: nn.Module,
         ranks: Ranks,
-        method: str,
-        micro_batch_size: int | None,
+        execution: Execution,
         optimizers: Callable[[], list[Any]],
     ) -> None:
         self._state, self._model, self._ranks = state, model, ranks
-        self._method, self._micro_batch_size, self._optimizers = method, micro_batch_size, optimizers
+        self._execution, self._optimizers = execution, optimizers
         self.disclosure = Disclosure(state, model, speaks=ranks.rank == 0)
         self.randomness = Randomness(state.settings.seed, ranks.rank)
         self.curves = Curves(exact=state.settings.statistics == "exact")
@@ -114,7 +114,7 @@ class Step:
             items, problems = read_indices(loader, self._ranks.world_size)
             facts = self._state.settings.public()
             if items is not None:
-                budget, most, size = self._state.budget, self._micro_batch_size, _noise_bytes(self._model)
+                budget, most, size = self._state.budget, self._execution.micro_batch_size, _noise_bytes(self._model)
                 self.loader = PoissonLoader(loader, items, budget, self._ranks, batching, most, size)
                 facts = self.loader.facts() | facts
             return problems + more_problems(problems), facts
@@ -159,7 +159,7 @@ class Step:
         `problems` are known already, and `more_problems()` are looked for once the loss has run.
         """
         refuse_unequal_items(self.loader, self._ranks)
-        self.source = GradientSource(self.loader, self._method, self._state.clipper.by_parameter)
+        self.source = GradientSource(self.loader, self._execution, self._state.clipper.by_parameter)
 
         def inspect() -> tuple[list[str], dict[str, Any]]:
             parameters, samples = ModelParameters.of(self._model), self.loader.check_samples()
@@ -188,13 +188,27 @@ class Step:
         self._open = None
         self._ranks.stay_equal(self._model)
 
-    def add(self, batch: LogicalBatch, objective: Objective, before: Callable[[], object] = list) -> None:
-        """Run `before()`, and add the batch to its step. All ranks raise unless it went well and alike on all."""
+    def add(
+        self,
+        batch: LogicalBatch,
+        objective: Objective,
+        before: Callable[[], object] = list,
+        watch: Watch | None = alike,
+    ) -> None:
+        """Run `before()`, and add the batch to its step. All ranks raise unless it went well and alike on all.
+
+        If `watch` finds that the draw's later batches have the same loss, their units run now, in even micro-batches.
+        """
 
         def work() -> None:
             before()
-            with indexed(self._model):
-                self._add(batch, self._with_roots(objective))
+            at, self._open = batch.tag, None if batch.tag.first else self._open
+            if at.step != self.steps or not (at.first or self._open):
+                self._open = None
+                raise PrivacyError(_OUT_OF_ORDER.format(at.step, self.steps))
+            if not batch.done:
+                with indexed(self._model):
+                    self._add(batch, self._with_roots(objective), watch)
 
         outcome = self._ranks.attempt(self.placement.serving(work), lambda: self._open is not None, self._facts)
         if outcome.error is not None or outcome.differences:
@@ -203,11 +217,8 @@ class Step:
                 raise outcome.error
             refuse(list(outcome.differences.values()))
 
-    def _add(self, batch: LogicalBatch, objective: Objective) -> None:
-        at, self._open = batch.tag, None if batch.tag.first else self._open
-        if at.step != self.steps or not (at.first or self._open):
-            self._open = None
-            raise PrivacyError(_OUT_OF_ORDER.format(at.step, self.steps))
+    def _add(self, batch: LogicalBatch, objective: Objective, watch: Watch | None) -> None:
+        at, later = batch.tag, [] if watch is None else self.loader.ahead_of(batch)
         self.parameters = parameters = ModelParameters.of(self._model)
         refuse(parameters.problems)
         if not parameters.trainable:
@@ -216,7 +227,11 @@ class Step:
             self._state.budget.next_step()
             for parameter in parameters.trainable.values():
                 parameter.grad = None  # It may be a view of the last sum.
-        with self._around_the_loss(parameters), self.source.batch(objective):
+        with (
+            self._around_the_loss(parameters),
+            self.source.batch(objective, watch if watch and later else alike) as same,
+        ):
+            later = later if same else []
             step = self._open = self._open or self._start(parameters.trainable)
             refuse([f"'{name}' {THAWED}" for name in parameters.trainable if name not in step.total.parameters])
             # A hook, the dataset or the fixed call may have set or shown the generators' state.
@@ -224,7 +239,7 @@ class Step:
                 "model" if at.first else f"model/{at.batch + 1}", at.step, self._ranks.device
             )
             norms, values = [], []
-            for gradients in self.source.gradients(batch, step.layout):
+            for gradients in self.source.gradients([batch, *later], step.layout):
                 norms.append(_over(gradients.squared_norms, gradients.scale**2))
                 values += [] if gradients.values is None else [gradients.values]
                 with torch.no_grad():
@@ -233,6 +248,8 @@ class Step:
                     )
                 del gradients  # frees its activations before the next are made
             step.mechanism.count(step.total.extra, norms, values)
+        for each in later:
+            each.done = True
 
     def _start(self, trainable: dict[str, nn.Parameter]) -> _OpenStep:
         """Fix the mechanism, and start an empty sum for every parameter that is trainable now."""

@@ -14,7 +14,6 @@ from lightning_persample.data._logical_batch import LogicalBatch, moved
 from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.distributed._wrappers import bypassing_wrappers, unwrapped_loader
 from lightning_persample.gradients._objective import LOSS, Objective
-from lightning_persample.gradients._runner import check_method
 from lightning_persample.model._sharding import sharding_problems
 from lightning_persample.privacy._disclosure import Disclosure
 from lightning_persample.privacy._draw import (
@@ -25,6 +24,7 @@ from lightning_persample.privacy._draw import (
     training_only,
 )
 from lightning_persample.privacy._errors import refuse
+from lightning_persample.privacy._execution import Execution
 from lightning_persample.privacy._optimizers import SteppedOptimizers
 from lightning_persample.privacy._poisson_loader import Batching
 from lightning_persample.privacy._random import UserGenerators
@@ -72,28 +72,28 @@ class PrivateTraining(Accounted):
         epochs: int | None = None,
         micro_batch_size: int | None = None,
         method: str = "auto",
+        compile: bool | None = None,
         continues: Earlier | None = None,
         **privacy: Any,
     ) -> None:
         settings = PrivacySettings(**privacy)
-        check_method(method)
+        self._execution = Execution(method, micro_batch_size, compile)
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, found {type(model).__name__}.")
         self._epochs = None if epochs is None else check_count("epochs", epochs)
         if settings.target_epsilon is not None and epochs is None and settings.total_steps is None:
             refuse([f"{settings.goal} needs a set length of training. Give epochs or total_steps."])
-        most = None if micro_batch_size is None else check_count("micro_batch_size", micro_batch_size)
         self._state, self._model = PrivacyState(settings, continues), model
-        self._loader, self._method, self._micro_batch_size = unwrapped_loader(loader), method, most
+        self._loader = unwrapped_loader(loader)
         self._new_epoch = False
         self._attach()
 
     def _attach(self) -> None:
         """Make what belongs to this process and this object: the ranks, the keys and the loader's workers."""
-        model, method, most = self._model, self._method, self._micro_batch_size
+        model = self._model
         ranks = self._ranks = Ranks.of_default_group(_device_of(model))
         refuse(sharding_problems(model, ranks.world_size))
-        self._step = Step(self._state, model, ranks, method, most, SteppedOptimizers())
+        self._step = Step(self._state, model, ranks, self._execution, SteppedOptimizers())
         weak = weakref.proxy(self)  # The loader must not keep this alive, since its workers end with it.
         batching = Batching(lambda: weak._positions(), lambda: weak._steps_left())
         self._step.load(self._loader, batching, lambda _: [])

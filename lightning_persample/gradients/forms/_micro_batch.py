@@ -3,8 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -27,12 +26,10 @@ Put = Callable[[str, Callable[[Tensor], object]], object]
 """Takes a parameter's name, and a function that adds its weighted sum to a tensor of its shape."""
 
 
-@dataclass(eq=False)
-class Stack:
-    """`K` parameters of one shape as a form of `K * B` gradients, so that one operation serves them all."""
-
-    form: Form
-    shape: tuple[int, ...]
+Stack = tuple[Form, tuple[int, ...], list[int]]
+"""`K` parameters of one shape as a form of `K * B` gradients, so that one operation serves all; and their columns."""
+Groups = tuple[dict[int, Form], list[Stack]]
+"""The forms that stand alone, by column, and stacks of the small ones."""
 
 
 class MicroBatchGradients:
@@ -48,7 +45,7 @@ class MicroBatchGradients:
         self.forms = forms
         first = next(iter(parameters.values()))
         self.squared_norms = first.new_zeros(len(positions), len(parameters), dtype=wide_dtype(first.dtype))
-        self._groups: tuple[dict[int, Form], dict[Stack, list[int]]] | None = None
+        self._groups: Groups | None = None
         self._lost: Tensor | None = None
         self.scale = 1.0
         """The forms and their norms hold the gradients times this."""
@@ -109,14 +106,14 @@ class MicroBatchGradients:
             for column, form in singles.items():
                 total = totals[self.names[column]]
                 form.add_to(total, (weights if weights.ndim == 1 else weights[:, column]).to(total))
-            for stack, columns in stacks.items():
+            for form, shape, columns in stacks:
                 targets = [totals[self.names[column]] for column in columns]
                 if weights.ndim == 1:
                     own = weights.expand(len(columns), -1)
                 else:
                     own = weights.T.index_select(0, indices_on(tuple(columns), weights.device))
-                sums = stack.form.sums(own.to(targets[0]))
-                _torch.add_each(targets, sums.view(len(columns), *stack.shape).unbind())
+                sums = form.sums(own.to(targets[0]))
+                _torch.add_each(targets, sums.view(len(columns), *shape).unbind())
 
     def one_by_one(self, order: Iterable[str], weights: Tensor, put: Put) -> None:
         """`add_to`, where there is no room for all the totals. It keeps to the `order` of names if it can."""
@@ -131,8 +128,8 @@ class MicroBatchGradients:
     def _norms(self) -> tuple[Tensor, Tensor | None, bool]:
         """`Form.norms` for all parameters as `[B, len(names)]`, and whether any form is `in_halves`."""
         singles, stacks = self._grouped()
-        forms = [*singles.values(), *(stack.form for stack in stacks)]
-        columns = [[column] for column in singles] + list(stacks.values())
+        forms = [*singles.values(), *(form for form, _, _ in stacks)]
+        columns = [[column] for column in singles] + [columns for _, _, columns in stacks]
         found = [(own, *form.norms()) for own, form in zip(columns, forms, strict=True)]
         cancelling = [(own, terms) for own, _, terms in found if terms is not None]
         squared = self._table([(own, squared) for own, squared, _ in found])
@@ -147,24 +144,45 @@ class MicroBatchGradients:
             table.index_copy_(1, indices_on(tuple([c for columns, _ in blocks for c in columns]), like.device), rows.T)
         return table
 
-    def _grouped(self) -> tuple[dict[int, Form], dict[Stack, list[int]]]:
-        """The forms that stand alone by column, and stacks of small ones with their columns."""
-        if self._groups is not None:
-            return self._groups
-        singles: dict[int, Form] = {}
-        stacks: dict[Stack, list[int]] = {}
-        alike: dict[Hashable, dict[int, Form]] = {}
-        for column, name in enumerate(self.names):
-            if (form := self.forms.get(name)) is not None:
-                kind = _kind_to_stack(form)
-                (singles if kind is None else alike.setdefault(kind, {}))[column] = form
-        for each in alike.values():
-            if len(each) == 1:
-                singles |= each
-            else:
-                stacks[Stack(_joined(list(each.values())), next(iter(each.values())).shape)] = list(each)
-        self._groups = singles, stacks
+    def _grouped(self) -> Groups:
+        if self._groups is None:
+            self._groups = grouped(self.names, self.forms)
         return self._groups
+
+
+class StackedGradients(MicroBatchGradients):
+    """Made from its groups. Each parameter's own form is cut out of those only if it is asked for."""
+
+    def __init__(self, positions: list[int], parameters: dict[str, nn.Parameter], groups: Groups) -> None:
+        super().__init__(positions, parameters, {})
+        self._groups = groups
+        del self.forms
+
+    @cached_property
+    def forms(self) -> dict[str, Form]:  # type: ignore[override]
+        (singles, stacks), count = self._grouped(), len(self.positions)
+        found = dict(singles)
+        for form, shape, columns in stacks:
+            for run, column in enumerate(columns):
+                own = form.select(slice(run * count, (run + 1) * count))
+                found[column] = own if type(own) is Dense else Combined([(ParameterView.whole(own.shape), own)], shape)
+        return {self.names[column]: form for column, form in found.items()}
+
+
+def grouped(names: list[str], forms: Mapping[str, Form]) -> Groups:
+    singles: dict[int, Form] = {}
+    stacks: list[Stack] = []
+    alike: dict[Hashable, dict[int, Form]] = {}
+    for column, name in enumerate(names):
+        if (form := forms.get(name)) is not None:
+            kind = _kind_to_stack(form)
+            (singles if kind is None else alike.setdefault(kind, {}))[column] = form
+    for each in alike.values():
+        if len(each) == 1:
+            singles |= each
+        else:
+            stacks.append((_joined(list(each.values())), next(iter(each.values())).shape, list(each)))
+    return singles, stacks
 
 
 def _kind_to_stack(form: Any) -> Hashable:

@@ -55,6 +55,10 @@ def _lowered(switches: list[Any]) -> bool:
     return not _HAS_SWITCHES or any(switch.fp32_precision not in ("ieee", "none") for switch in switches)
 
 
+def precision_switches() -> list[str]:
+    return [switch.fp32_precision for switch in (*_MATMUL_SWITCHES, *_CUDNN_SWITCHES, *_MKLDNN_SWITCHES)]
+
+
 def _restore_later(stack: ExitStack, switches: list[Any]) -> None:
     for switch in switches:
         stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)

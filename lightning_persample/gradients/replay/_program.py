@@ -73,12 +73,28 @@ class Program:
         self.random = bool(draws)
         self.coupled = any(each.op is batch_mean for each in self.instructions)
         self.most = self._most_samples(tape)
+        results = {tape.layouts[n].memory for step in self.instructions for n in step.results if n is not None}
+        self.unit_bytes = sum(tape.sizes[memory] for memory in self.own & results)
+        """Of all that a replay makes for one sample."""
+        self.is_plain = self._is_plain(tape)
+        """Whether a replay is nothing but ATen's kernels, behind guards that are quickly worked out."""
 
     @classmethod
     def of_guards(cls, tape: Tape) -> "Program":
         """One that does no more than to work out the answers."""
         guards = [position for position, call in enumerate(tape.calls) if call.op is guard]
         return cls(replace(tape, calls=tape.calls[: guards[-1] + 1] if guards else []), {}, {})
+
+    def _is_plain(self, tape: Tape) -> bool:
+        steps = self.instructions
+        sorting = max((place for place, step in enumerate(steps) if step.guard is not None), default=0)
+        return (
+            bool(self.terms)
+            and 4 * sorting < len(steps)
+            and not self.repeated
+            and self.written.isdisjoint(tape.layouts[number].memory for number in tape.outside)
+            and not any(step.keeps_draw or getattr(step.op, "namespace", "aten") != "aten" for step in steps)
+        )
 
     def _most_samples(self, tape: Tape) -> int:
         dense = [tape.layouts[t.slots[0]] for terms in self.terms.values() for t in terms if t.is_dense]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_persample import _torch
 from lightning_persample.gradients.forms._basic import Form
+from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
 from lightning_persample.gradients.forms._precision import full_precision, without_autocast
 from lightning_persample.gradients.forms._reading import form_of
 from lightning_persample.gradients.recording._kernels import range_rule
@@ -27,6 +28,8 @@ Draws = dict[Hashable, list[Tensor | None]]
 class Replayed:
     forms: dict[str, Form] = field(default_factory=dict)
     outputs: dict[Hashable, Tensor] = field(default_factory=dict)
+    gradients: MicroBatchGradients | None = None
+    """A routine gives these in place of `forms`."""
 
 
 @dataclass
@@ -58,9 +61,11 @@ class Replay:
     isolated: Callable[[], AbstractContextManager[Any]] = nullcontext
     made_up: bool = False
 
-    def run(self, size: int, inputs: Sequence[Tensor]) -> Replayed | Diverged:
+    def run(self, size: int, inputs: Sequence[Tensor], *, only_guards: bool = False) -> Replayed | Diverged:
         """`inputs` has a stack `[size, ...]` for each field of the samples."""
         program, found = self.program, Replayed()
+        if only_guards and self.settled >= len(program.answers):
+            return found
         self._states: dict[Hashable, Tensor] = {}
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
@@ -77,6 +82,8 @@ class Replay:
                     answers = stacks.stack(values[step.args[0].number]).reshape(size).tolist()
                     if answers.count(program.answers[step.guard]) < size:
                         return Diverged(step.guard, answers, self.draws)
+                    if only_guards and step.guard == len(program.answers) - 1:
+                        return found
                 for number in step.dying:
                     values[number] = None
             found.outputs = {key: stacks.stack(values[number]) for key, number in program.outputs.items()}
@@ -124,6 +131,10 @@ class Replay:
             for target, value in zip(step.results, flat_results(result), strict=False):
                 if target is not None:
                     values[target] = value
+        if step.own and step.rule is not None and step.op.namespace != "aten":  # Its shapes may follow the values.
+            made = (number for number in step.results if number is not None)
+            if any(values[number].shape != self.program.layouts[number].shape for number in made):
+                raise RuntimeError("An operator's result has another shape than it had for the made-up sample.")
         for number in step.exact:
             if values[number] is not None:
                 values[number] = self._laid_out(stacks, values[number], self.program.layouts[number], copy=False)
