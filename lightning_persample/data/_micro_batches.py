@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from lightning_persample.data._samples import copied, rebuilt, shapes, size
+from lightning_persample.data._samples import copied, have_equal_shapes, rebuilt, shapes, size
 from lightning_persample.model._generators import GeneratorStates
 
 Collate = Callable[[list[Any]], Any]
@@ -91,11 +91,11 @@ def group(samples: Sequence[Any], collate_fn: Collate | None, max_count: int | N
         return []
     max_count = max_count or len(samples)
     if needs_equal_shapes(collate_fn, samples):
+        if have_equal_shapes(samples):
+            return _even_pieces(list(range(len(samples))), max_count)
         alike: dict[Hashable, list[int]] = {}
         for position, sample in enumerate(samples):
             alike.setdefault(shapes(sample), []).append(position)
-        if len(alike) == 1:
-            return _even_pieces(list(range(len(samples))), max_count)
         sizes = [size(sample) for sample in samples]
         budget = _budget(sizes, max_count)
         return [

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 _ARRAYS = (Tensor, np.ndarray)
 _SCALARS = (int, float, np.generic, type(None))
+_SHAPE_AND_TYPE = attrgetter("shape", "dtype")
 _OBJECT_DEPTH = 2  # An object may point back to its dataset, or to itself.
 
 
@@ -79,6 +81,16 @@ def shapes(value: Any) -> Any:
     if isinstance(value, Mapping):
         return frozenset([(key, shapes(item)) for key, item in value.items()])
     return type(value)
+
+
+def have_equal_shapes(samples: Sequence[Any]) -> bool:
+    """Whether all have the same `shapes`. Rows of tensors are compared column by column, which is quicker."""
+    kinds = set(map(type, samples))
+    if kinds == {Tensor}:
+        return len(set(map(_SHAPE_AND_TYPE, samples))) == 1
+    if kinds == {tuple} and len(set(map(len, samples))) == 1:
+        return all(map(have_equal_shapes, zip(*samples, strict=True)))
+    return kinds in ({int}, {float}) or len(set(map(shapes, samples))) == 1
 
 
 def extents(sample: Any) -> tuple[tuple[int, ...], ...]:

@@ -52,7 +52,14 @@ class Remarks:
         )
 
     def of_model(self, caller: Caller) -> None:
-        if caller.shares and (index := ModelIndex.of(caller.objective.model)).batch_norms:
+        index = ModelIndex.of(caller.objective.model)
+        if not caller.private and "compiled" not in self._said and index.compiled:
+            self.say(
+                "compiled",
+                "The model is under torch.compile. Outside private training, its per-sample gradients are taken "
+                "uncompiled.",
+            )
+        if caller.shares and index.batch_norms:
             self.say(
                 "shares",
                 f"BatchNorm in training mode ('{index.batch_norms[0]}') couples the samples, so each gradient is "

@@ -3,6 +3,7 @@
 import itertools
 import math
 import numbers
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +19,7 @@ from lightning_persample.gradients._explain import explanation
 from lightning_persample.gradients._programs import Answers, Bound, Entry, Programs
 from lightning_persample.gradients._remarks import Remarks
 from lightning_persample.gradients._shapes import Shapes
-from lightning_persample.gradients._sizing import Sizing
+from lightning_persample.gradients._sizing import Pool, Sizing
 from lightning_persample.gradients.forms._basic import Dense
 from lightning_persample.gradients.forms._micro_batch import LoopGradient, MicroBatchGradients
 from lightning_persample.gradients.loop._alone import Loop
@@ -105,7 +106,7 @@ class Runner:
 
     def gradients(self, stream: Iterable[Units | list[Units]]) -> Gradients:
         """The gradients of these units. A list holds the rows of one unit that must run one by one."""
-        pools: dict[Signature, list[Units]] = {}
+        pools: dict[Signature, Pool] = defaultdict(Pool)
         odd: list[Units | list[Units]] = []
         scale = self._caller.objective.scale
         for units in stream:
@@ -115,21 +116,23 @@ class Runner:
                     yield from self._by_loop(odd, scale)
                     odd = []
                 continue
-            pool = pools.setdefault(key := self.shapes.bucket_of(units.signature) or units.signature, [])
-            pool.append(units)
+            pool = pools[key := self.shapes.bucket_of(units.signature) or units.signature]
+            pool.add(units)
             for piece in self.sizing.cut(key, pool, whole=False):
                 yield from self._pooled(piece, scale)
         for key, pool in pools.items():
-            if not self._pays(pool):
-                odd += pool
+            if not self._pays(pool.parts):
+                odd += pool.parts
                 continue
             for piece in self.sizing.cut(key, pool, whole=True):
                 yield from self._pooled(piece, scale)
         yield from self._by_loop(odd, scale)
 
-    def test_padding(self, fixed: Entry) -> None:
+    def prepare(self, signature: Signature, fixed: Entry) -> None:
         """Under privacy, call it in each batch with the entry of the fixed call."""
         self._outline = fixed.outline
+        if fixed.obstacle is None:
+            self.sizing.note(signature, fixed.program.unit_bytes)
         if not self.unrecordable:
             self.shapes.test_padding(self._caller, self._occasion(fixed))
 
@@ -216,6 +219,7 @@ class Runner:
                 yield from self._replayed(units.select(rows), program.answers, _of(replay.draws, rows), scale)
             return
         self.replayed = True
+        self.sizing.note(units.signature, program.unit_bytes)
         held = [found.gradients or MicroBatchGradients(units.positions, caller.parameters, found.forms)]
         self._note_handling(bound, held[0])
         held[0].values = self._values(len(units), found.outputs, bound.constants)
@@ -225,7 +229,6 @@ class Runner:
 
     def _attempt(self, replay: Replay, units: Units) -> Replayed | Diverged | Obstacle | None:
         """None if there is no room for so many. If one is at fault, the loop will raise with the user's own line."""
-        self.sizing.note(units.signature, replay.program.unit_bytes)
         sizes = self.sizing.to_compile(units.signature) if self._compiling else []
         try:
             return self.routines.run(replay, units.positions, units.tensors, self._caller.parameters, sizes)

@@ -1,14 +1,37 @@
 """How many units run together. That decides time and memory, and never a unit's gradient."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from lightning_persample.data._signature import Signature
 from lightning_persample.data._units import Units
 
-_LITTLE_MEMORY = 2**24  # Bytes of activations that need no cutting up.
+_LITTLE_MEMORY = 2**25  # Bytes of activations that need no cutting up.
 _LITTLE_WORK = 2**21  # Bytes of activations that are not worth another compilation.
 _MOST_SIGNATURES = 1024
+
+
+class Pool:
+    """Units that wait to run together."""
+
+    def __init__(self) -> None:
+        self.parts: list[Units] = []
+        self.count = 0
+
+    def add(self, units: Units) -> None:
+        self.parts.append(units)
+        self.count += len(units)
+
+    def take(self, count: int) -> list[Units]:
+        parts, whole, self.count = self.parts, 0, self.count - count
+        while whole < len(parts) and len(parts[whole]) <= count:
+            count, whole = count - len(parts[whole]), whole + 1
+        taken, self.parts = parts[:whole], parts[whole:]
+        if count:
+            taken.append(parts[whole].select(range(count)))
+            self.parts[0] = parts[whole].select(range(count, len(parts[whole])))
+        return taken
 
 
 @dataclass
@@ -47,22 +70,8 @@ class Sizing:
                 sizes.insert(0, size)
         return [*sizes, most]
 
-    def cut(self, signature: Signature, pool: list[Units], *, whole: bool) -> list[list[Units]]:
+    def cut(self, signature: Signature, pool: Pool, *, whole: bool) -> Iterator[list[Units]]:
         """Take micro-batches out of `pool`. Until it is `whole`, enough stays to make the last two even."""
-        (usual, most), left, pieces = self.units(signature), sum(map(len, pool)), []
-        while left > (0 if whole else usual + most):
-            count = usual if left > usual + most else left if left <= most else -(-left // 2)
-            pieces.append(_front(pool, count))
-            left -= count
-        return pieces
-
-
-def _front(pool: list[Units], count: int) -> list[Units]:
-    taken = 0
-    while taken < len(pool) and len(pool[taken]) <= count:
-        count, taken = count - len(pool[taken]), taken + 1
-    front, pool[:] = pool[:taken], pool[taken:]
-    if count:
-        front.append(pool[0].select(range(count)))
-        pool[0] = pool[0].select(range(count, len(pool[0])))
-    return front
+        usual, most = self.units(signature)
+        while (left := pool.count) > (0 if whole else usual + most):
+            yield pool.take(usual if left > usual + most else left if left <= most else -(-left // 2))

@@ -181,7 +181,10 @@ class PrivateFit:
         self.step.settle()
         scale = FLOAT16_LOSS_SCALE if self.trainer.precision == "16-mixed" else 1.0
         objective = replace(self._calls.objective(loader.collate_fn, self._logs.loss), scale=scale)
-        with self._only_what_optimizers_hold():
+        with ExitStack() as stack:
+            if not logical.done:
+                stack.enter_context(indexed(self._module))
+                stack.enter_context(self._only_what_optimizers_hold())
             gradients = self._add(logical, objective, partial(self._verify_batch, logical, batch))
         # A backward() of the user's own, in an earlier hook, may have left raw gradients.
         self._guard.clear(self.step.parameters.every)
@@ -240,7 +243,7 @@ class PrivateFit:
             if self._epoch != self.trainer.current_epoch:
                 self._epoch = self.trainer.current_epoch
                 self.step.begin_epoch()
-            with indexed(self._module), self._calls.isolated(), self._logs.held_back():
+            with self._calls.isolated(), self._logs.held_back():
                 batches = self._calls.accumulation
                 self.step.add(logical, objective, before, batches.watch if batches.alike else None)
         except PrivacyError:

@@ -36,9 +36,13 @@ _HISTORY = (
 
 
 class Fetcher:
-    """Watches a dataset in the process that fetches from it. `fixed` holds the indices of a few training items."""
+    """Watches a dataset in the process that fetches from it. `fixed` holds the indices of a few training items.
 
-    def __init__(self, dataset: Any, fixed: list[int]) -> None:
+    With `collates`, a function of the user's gets the items next, and needs secret generators too.
+    """
+
+    def __init__(self, dataset: Any, fixed: list[int], *, collates: bool) -> None:
+        self._collates = collates
         self.dataset, self.plain, self._fixed = dataset, _is_plain(dataset), fixed
         self._walk: Walk | None = None
         self._state, self._snapshot = Reach(), Snapshot(Reach())
@@ -52,11 +56,13 @@ class Fetcher:
 
         `prepare` seeds the global generators secretly, and the dataset's own are seeded from those.
         """
-        if self.plain or (indices is not None and not indices):
-            prepare("fetch")
-            result = read()
-            prepare("collate")
-            return result
+        if indices is not None and (self.plain or not indices):
+            if self._collates:
+                prepare("collate")
+            return read()
+        if self.plain:
+            prepare("fetch")  # for a function in group_by
+            return read()
         refuse(self._problems)
         self._fetches += 1
         chosen = self._fixed if indices is None else [self._fixed[self._fetches % len(self._fixed)]]

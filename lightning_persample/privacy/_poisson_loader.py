@@ -92,7 +92,7 @@ class PoissonLoader(OpenLoader):
         split = partial(_split, self._most, self.singly)
         units = None if self.stacks else partial(collate_units, loader.collate_fn, loader.dataset, self.singly)
         self.items, self.batching, self._budget, self._ranks = items, batching, budget, ranks
-        fetcher = Fetcher(loader.dataset, self._checked_indices())
+        fetcher = Fetcher(loader.dataset, self._checked_indices(), collates=not self.stacks)
         # The user's generator is seeded in public, and the workers' seeds come from it.
         options: dict[str, Any] = {"generator": None, "in_order": True}
         super().__init__(loader, split, _Epochs(self._epoch), collate_units=units, guard=fetcher, **options)

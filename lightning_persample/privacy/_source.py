@@ -122,7 +122,7 @@ class GradientSource:
             if runner.asked != "loop":
                 entry = runner.programs.adopt(signature, recording, style).entry
                 obstacle, runner.unrecordable = entry.obstacle, bool(entry.obstacle) and not entry.program.answers
-                runner.test_padding(entry)
+                runner.prepare(signature, entry)
                 self.method = "graph" if obstacle is None and style.opaque else "loop"
             varying = self._varying_in(caller, recording, style)
             self.effects = effects = sort_out(caller, signature, recording, style, varying, loop=self.method == "loop")

@@ -115,7 +115,7 @@ def test_accumulation_multiplies_the_default_rate():
     assert dp.report().sample_rate == 0.5
 
 
-@pytest.mark.parametrize(("own", "strategys", "most"), [(None, None, 4), (3, None, 3), (None, 2, 2), (6, 2, 6)])
+@pytest.mark.parametrize(("own", "strategys", "most"), [(None, None, 12), (3, None, 3), (None, 2, 2), (6, 2, 6)])
 def test_micro_batch_size(own, strategys, most, monkeypatch):
     sizes, run = [], Replay.run
     monkeypatch.setattr(Replay, "run", lambda self, size, inputs: sizes.append(size) or run(self, size, inputs))

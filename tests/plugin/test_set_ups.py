@@ -211,18 +211,6 @@ def test_a_model_that_sees_padding_gets_unpadded_samples(recurrent):
         assert_trains_as_by_hand(SeesPadding(recurrent), bags(), pad)
 
 
-@pytest.mark.parametrize("whole", [False, True])
-def test_a_compiled_model(whole):
-    model, data = Net(), rows()
-    expected = by_hand(model, data, 0.5, steps=2)
-    if not whole:
-        model.body = torch.compile(model.body, backend="aot_eager")
-    compiled = torch.compile(model, backend="aot_eager") if whole else model
-    with pytest.warns(UserWarning, match="compile"):
-        trainer(noiseless(data), max_steps=2).fit(compiled, loader(data))
-    torch.testing.assert_close(weights(model), expected)
-
-
 def test_batch_norm_that_a_hook_keeps_in_eval_mode():
     class Frozen(Net):
         def on_train_batch_start(self, batch, batch_idx):

@@ -58,6 +58,12 @@ class Script:
     """The other such slots, which torch made from Python numbers."""
 
 
+def _autocast(kinds: tuple[str, ...]) -> Any:
+    if len(kinds) == 1:
+        return torch.is_autocast_enabled(kinds[0]) and torch.get_autocast_dtype(kinds[0])
+    return [_autocast((kind,)) for kind in kinds]
+
+
 class _Numbering:
     """Numbers tensor objects in the order in which they appear, and keeps none of them alive."""
 
@@ -79,8 +85,7 @@ class _Numbering:
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, ...]:
         named = kwargs and (*kwargs, self._encoded(list(kwargs.values())))
-        autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in self._kinds]
-        return function, self._encoded(args), named or None, torch.is_grad_enabled(), autocast
+        return function, self._encoded(args), named or None, torch.is_grad_enabled(), _autocast(self._kinds)
 
     def _encoded(self, value: Any) -> Any:
         kind = type(value)
@@ -191,13 +196,14 @@ class Follower(TorchFunctionMode, _Numbering):
         _Numbering.__init__(self, names)
         self._script, self._kinds, self._lines = script, kinds, iter(script.lines)
         self.objects: list[Any] = []
+        self._slots: dict[int, Slot] = {}
         self.float_reads: dict[float, Any] = {}
         self._generator = torch.get_rng_state()
         self.inputs = [self._decoded(slot(number)) for number in range(inputs)]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         line = next(self._lines, None)
-        if line is None or self._call(function, args, kwargs) != line.call:
+        if line is None or not self._is(line.call, function, args, kwargs):
             raise Differs
         if line.live:
             if self._encoded(result := function(*args, **kwargs or {})) != line.result:
@@ -206,6 +212,27 @@ class Follower(TorchFunctionMode, _Numbering):
         if line.draws and not torch.equal(torch.get_rng_state(), self._generator):  # The step has set the seed.
             raise Differs
         return self._decoded(line.result)
+
+    def _is(self, call: tuple[Any, ...], function: Any, args: Any, kwargs: Any) -> bool:
+        """`self._call(...) == call`, without building that."""
+        if function != call[0] or type(args) is not tuple or len(args) != len(call[1]) - 1:
+            return False
+        slots, place = self._slots, 0
+        for value in args:
+            due = call[1][place := place + 1]
+            if value is not due and slots.get(id(value), self) is not due and self._encoded(value) != due:
+                return False
+        if (kwargs or call[2]) and (not kwargs or (*kwargs, self._encoded(list(kwargs.values()))) != call[2]):
+            return False
+        return torch.is_grad_enabled() is call[3] and _autocast(self._kinds) == call[4]
+
+    def _known(self, tensor: Any) -> Slot | None:
+        return self._slots.get(id(tensor))
+
+    def _note(self, tensor: Tensor, number: int) -> Slot:
+        self.objects.append(tensor)  # That keeps its id from being used again.
+        self._slots[id(tensor)] = known = slot(number)
+        return known
 
     def finish(self) -> dict[int, Tensor]:
         """The tape's tensors from outside, as they are in this call."""
@@ -219,7 +246,6 @@ class Follower(TorchFunctionMode, _Numbering):
             raise Differs
         if tensors[number].blank is not None:
             raise Differs
-        self.objects.append(tensor)
         return self._note(tensor, number)
 
     def _decoded(self, value: Any) -> Any:
@@ -230,7 +256,6 @@ class Follower(TorchFunctionMode, _Numbering):
                     blank = self._script.blanks[value.number] = torch.empty((), dtype=dtype, device=device).expand(
                         shape
                     )
-                self.objects.append(blank)
                 self._note(blank, value.number)
             return self.objects[value.number]
         if type(value) is list:
