@@ -216,7 +216,7 @@ class Programs:
             return twin.obstacle or _UNSEEN
         count = 1 if program.random or program.coupled else 2  # Only a stack of one repeats the call's own draws.
         inputs = [tensor.expand(count, *tensor.shape).contiguous() for tensor in made_up_inputs(signature, fill)]
-        replay = Replay(program, recording.tape.outside, caller.device, len(program.answers), made_up=True)
+        replay = Replay(program, recording.tape.outside, caller.device, len(program.answers), strays=[])
         try:
             with GeneratorStates(caller.devices).put_back(), caller.calling():
                 found = replay.run(count, inputs)

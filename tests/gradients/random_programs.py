@@ -105,8 +105,10 @@ def outcome(seed):
         return "invalid"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        found = engine_for(case)(case.samples)
+        engine = engine_for(case)
+        found, _, from_a_listing = (engine(case.samples) for _ in range(3))
     assert_matches(found, expected, 1e-8)
+    assert_matches(from_a_listing, expected, 1e-8)
     return found.method
 
 

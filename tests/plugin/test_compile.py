@@ -72,10 +72,24 @@ def texts(*lengths):
 @pytest.mark.skipif(DEVICE != "cpu" and torch.version.cuda is None, reason="The stand-in has no compiler.")
 @pytest.mark.parametrize("compiled", ["inductor"], indirect=True)
 def test_the_real_compiler_gives_the_same_step(compiled):
-    options = dict(model=Text, collate=pad, expected_batch_size=4, steps=12)
-    found = trained(texts(3, 5, 9, 2, 14, 7), compile=True, **options)
-    assert sum(compiled) >= 8
-    torch.testing.assert_close(found, trained(texts(3, 5, 9, 2, 14, 7), method="loop", **options))
+    data, options = texts(3, 5, 9, 2, 14, 7), dict(model=Text, collate=pad, steps=3)
+    torch.testing.assert_close(trained(data, compile=True, **options), trained(data, method="loop", **options))
+    assert compiled == [2]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(DEVICE != "cpu", reason="On a GPU, ordinary training ends the process too.")
+@pytest.mark.parametrize(("token", "label"), [(30, 0), (-1, 0), (1, 3)])
+def test_an_index_out_of_range_is_kept_from_compiled_code(token, label, compiled):
+    model, data = Text(), TensorDataset(torch.ones(8, 5).long(), torch.ones(8).long())
+    settings = dict(noise_multiplier=1.0, max_grad_norm=1.0, delta=1e-5, compile=True)
+    private = PrivateTraining(model, loader(data, batch_size=8), **settings)
+    for _ in range(2):
+        next(iter(private)).backward(model.loss)
+    data.tensors[0][3, 2], data.tensors[1][3] = token, label
+    with pytest.raises(IndexError):
+        next(iter(private)).backward(model.loss)
+    assert compiled[0] >= 2  # It returned from the bad batch too.
 
 
 @pytest.mark.slow

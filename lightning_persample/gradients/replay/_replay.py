@@ -50,7 +50,7 @@ class Replay:
         settled: How many guards these samples are known to agree on.
         draws: What they drew on their way there. Drawing again would favour the samples that stay.
         isolated: A block that puts back Python's state, for operators from outside ATen.
-        made_up: Whether the samples are made up, so that their indices may be out of range.
+        strays: With a list, indices are brought into range, and it gets a flag for each that says if any was not.
     """
 
     program: Program
@@ -59,7 +59,7 @@ class Replay:
     settled: int = 0
     draws: Draws = field(default_factory=dict)
     isolated: Callable[[], AbstractContextManager[Any]] = nullcontext
-    made_up: bool = False
+    strays: list[Tensor] | None = None
 
     def run(self, size: int, inputs: Sequence[Tensor], *, only_guards: bool = False) -> Replayed | Diverged:
         """`inputs` has a stack `[size, ...]` for each field of the samples."""
@@ -117,8 +117,9 @@ class Replay:
         else:
             for place, number in step.slots:
                 args[place] = values[number]
-        if self.made_up and step.own and (in_range := range_rule(step.op)) is not None:
-            args = list(in_range(*args))
+        if self.strays is not None and step.own and (in_range := range_rule(step.op)) is not None:
+            pairs = zip(flat_results(args), flat_results(args := list(in_range(*args))), strict=True)
+            self.strays += [stacks.stack(given != bounded).any() for given, bounded in pairs if given is not bounded]
         if not step.own:
             result = step.op(*args, **kwargs)
         else:

@@ -32,6 +32,8 @@ class _Routine:
     function: Function | None = None
     outline: Any = None
     """The groups of forms and the outputs, with a mark for each tensor."""
+    has_flag: bool = False
+    """Whether a last result says that an index was out of range."""
     lines: int = 0
 
 
@@ -85,6 +87,8 @@ class Routines:
                 results = routine.function(*tensors)
         except (RuntimeError, IndexError):
             return replay.run(count, inputs)
+        if routine.has_flag and results[-1]:
+            return replay.run(count, inputs)
         return _opened(routine.outline, results, positions, parameters, size)
 
     def _has_room(self, replay: Replay, count: int, *, compiling: bool) -> bool:
@@ -107,14 +111,20 @@ class Routines:
     ) -> Sequence[Tensor]:
         def whole(*given: Tensor) -> list[Tensor]:
             outside = dict(zip(replay.outside, given, strict=False))
-            found = replace(replay, outside=outside, settled=len(replay.program.answers)).run(
-                size, given[len(outside) :]
+            # Compiled code ends the process for an index that is too large, and wraps a negative one around.
+            own = replace(
+                replay, outside=outside, settled=len(replay.program.answers), strays=[] if compiling else None
             )
+            found = own.run(size, given[len(outside) :])
             assert isinstance(found, Replayed)
             results: list[Tensor] = []
             groups = grouped(names, found.forms)
             routine.outline = _mapped((groups, found.outputs), lambda tensor: results.append(tensor) or _TENSOR)  # type: ignore[func-returns-value]
-            return results
+            routine.has_flag = bool(own.strays)
+            return [
+                *results,
+                *([torch.stack([each.to(own.device) for each in own.strays]).any()] if own.strays else []),
+            ]
 
         if not compiling:
             results, listing, routine.lines = listed(whole, tensors)
