@@ -128,6 +128,7 @@ def test_persistent_buffers():
 
 def test_kernels():
     assert _torch.schema_of(torch.ops.aten.add_.Tensor).is_mutable
+    assert _torch.kernel_of(torch.ops.aten.add.Tensor)(torch.ones(()), torch.ones(()), alpha=2) == 3
     assert _torch.has_cuda_kernel("aten::bmm") or not torch.cuda.is_available()
     assert _torch.cpu_has_amx() <= _torch.cpu_has_avx512_bf16() <= 1
 
