@@ -15,6 +15,8 @@ theme:
   font: false # Nothing is loaded from the network.
   features: [content.code.copy, navigation.footer, navigation.sections]
 
+extra_css: [style.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences

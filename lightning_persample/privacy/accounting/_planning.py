@@ -9,7 +9,7 @@ from lightning_persample.privacy.accounting._budget import Budget
 
 @dataclass(frozen=True, kw_only=True)
 class PrivacyPlan:
-    """What a fit will use, and the `epsilon` that it will have spent after all its `steps`."""
+    """A fit's `noise_multiplier` and `sample_rate`, and the `epsilon` that it will have spent after all its `steps`."""
 
     epsilon: float
     noise_multiplier: float

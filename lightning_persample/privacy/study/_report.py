@@ -74,6 +74,7 @@ class StudyReport:
         )
 
     def markdown(self) -> str:
+        """The page to sign: every release, the guarantee for all of them, and the assumptions to confirm."""
         unit = escaped(self.unit)
         sections = {
             "The guarantee": self._guarantee(unit),
