@@ -21,6 +21,13 @@ SOURCES = [
     for path in (ROOT / folder).rglob("*.py")
 ]
 
+# The tests train these pages for less long.
+SHORTER = {
+    "first-model.md": {"max_epochs=15": "max_epochs=3"},
+    "patient-study.md": {"12_000": "2_000", "max_epochs=8": "max_epochs=2"},
+    "language-model.md": {"max_steps=20": "max_steps=2", "range(100)": "range(30)"},
+}
+
 
 def text(path):
     return path.read_text(encoding="utf-8")
@@ -56,9 +63,11 @@ def tiny_distilgpt2(monkeypatch):
 def test_the_code_runs(page, request):
     if "distilbert/distilgpt2" in text(page):
         request.getfixturevalue("tiny_distilgpt2")
-    namespace = {"__name__": "__main__"}
-    for block in blocks(page):
-        exec(compile(block, page.name, "exec"), namespace)
+    code = "\n".join(blocks(page))
+    for old, new in SHORTER.get(page.name, {}).items():
+        assert old in code
+        code = code.replace(old, new)
+    exec(compile(code, page.name, "exec"), {"__name__": "__main__"})
 
 
 def test_fragments_are_python():
