@@ -11,7 +11,7 @@ from benchmarks.output import chart, markdown
 from benchmarks.workloads import BESIDE_OPACUS, WORKLOADS
 
 PARTS = (
-    "targets speed poisson groups bands memory small-batches ragged scale long-run processes "
+    "targets speed compile poisson groups bands memory small-batches ragged scale long-run processes "
     "checkpointing long-text sharded-time sharded-memory"
 ).split()
 
@@ -45,6 +45,7 @@ def main() -> None:
     parts: dict[str, tuple[str, Callable[[], speed.Table]]] = {
         "targets": ("Time of a step", lambda: targets.table(given.workloads or list(WORKLOADS), rounds, options)),
         "speed": ("Time of a step, at one precision", lambda: speed.same_batch(names, rounds, rivals, options)),
+        "compile": ("Time of a compiled step", lambda: speed.compiled(names, rounds, options)),
         "poisson": ("Time a sample, with draws of varying size", lambda: speed.poisson(names, rounds, options)),
         "memory": ("Peak memory", lambda: memory.peaks(names, rivals, options)),
         "small-batches": ("Peak memory, small batches", lambda: memory.peaks_at_small_batches(names[-1:], options)),
@@ -54,7 +55,7 @@ def main() -> None:
         "scale": ("Scale", lambda: overheads.scale(names[0], rounds, options) | overheads.draw()),
         "long-run": ("Added over 1,000 steps", lambda: overheads.long_run(names[0], options)),
         "processes": ("Processes", scaling),
-        "groups": ("Groups of rows", lambda: features.groups(given.workloads or ["tabular", *names], rounds, options)),
+        "groups": ("Groups of rows", lambda: features.groups(names, rounds, options)),
         "bands": ("Correlated noise", lambda: features.bands((given.workloads or ["cnn"])[0], rounds, options)),
         "sharded-time": ("Time of a step under FSDP2", lambda: sharded.times(rounds, given.device)),
         "sharded-memory": ("Peak memory under FSDP2", lambda: sharded.peaks(given.device)),

@@ -16,6 +16,7 @@ from benchmarks.workloads import BESIDE_OPACUS, WORKLOADS
 
 Table = dict[str, dict[str, float]]
 ORDINARY, OURS, LOOP = "ordinary", "lightning-persample", 'method="loop"'
+COMPILED, ORDINARY_COMPILED = "compile=True", "ordinary, compiled"
 OPACUS = ("Opacus hooks", "Opacus ghost")
 
 _RIVAL_STEPS = 3
@@ -28,8 +29,9 @@ def set_up(
         from benchmarks.rivals import WithOpacus
 
         return WithOpacus(model, loader, contender.split()[1]), []
-    task = Task(model, WORKLOADS[name].objective)
-    return task, [] if contender == ORDINARY else [private(method="loop" if contender == LOOP else "auto")]
+    task = Task(torch.compile(model) if contender == ORDINARY_COMPILED else model, WORKLOADS[name].objective)
+    settings: dict[str, Any] = {OURS: {}, LOOP: {"method": "loop"}, COMPILED: {"compile": True}}
+    return task, [private(**settings[contender])] if contender in settings else []
 
 
 def job(name: str, contender: str, batches: int, options: dict[str, Any], steps: int, watch: Stopwatch) -> float:
@@ -56,8 +58,19 @@ def same_batch(names: Sequence[str], rounds: int, rivals: bool, options: dict[st
     return table
 
 
+def compiled(names: Sequence[str], rounds: int, options: dict[str, Any]) -> Table:
+    """A compiled private step over an ordinary one, and over a compiled ordinary one."""
+    table = {}
+    with turns(3) as run:
+        for name in names:
+            jobs = [partial(job, name, each, 1, options) for each in (COMPILED, ORDINARY, ORDINARY_COMPILED)]
+            ours, ordinary, both = run(jobs, rounds * WORKLOADS[name].steps)
+            table[name] = {f"over {ORDINARY}": ours / ordinary, f"over {ORDINARY_COMPILED}": ours / both}
+    return table
+
+
 def poisson(names: Sequence[str], rounds: int, options: dict[str, Any]) -> Table:
-    """Draws from 40 batches of data. About half exceed the batch size, and so take two micro-batches."""
+    """Draws of varying size, from 40 batches of data."""
     table = {}
     with turns(2) as run:
         for name in names:
