@@ -1,8 +1,11 @@
 """Every private name of Lightning that the plugin uses. ``tests/plugin/test_lightning.py`` pins each one."""
 
+import warnings
 from collections.abc import Mapping
+from functools import cache
 from multiprocessing.process import BaseProcess
 from subprocess import Popen
+from types import SimpleNamespace
 from typing import Any
 
 from lightning.fabric.wrappers import _FabricDataLoader, _FabricModule
@@ -93,8 +96,14 @@ def max_epochs_was_set(trainer: Trainer) -> bool:
 
     Only identity tells that constant from a 1000 of the user's own.
     """
-    constants = twin_for(trainer, _parse_loop_limits).__code__.co_consts
-    return not any(trainer.max_epochs is value for value in constants if value == 1000)
+    return trainer.max_epochs is not _default_max_epochs(twin_for(trainer, _parse_loop_limits))
+
+
+@cache
+def _default_max_epochs(parse_limits: Any) -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return parse_limits(None, -1, None, None, SimpleNamespace(callbacks=[]))[1]
 
 
 def to_device(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:

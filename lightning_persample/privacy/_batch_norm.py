@@ -1,7 +1,8 @@
 """Two ways around BatchNorm, which mixes the samples of a batch and keeps statistics of them without noise."""
 
-import inspect
+import copy
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
 from lightning_persample._torch import BatchNorm
+from lightning_persample.model._generators import GeneratorStates
 
 _MOST_GROUPS = 32
 # On [B, C] inputs a group of one channel is always zero, and a group of two only a sign.
@@ -85,13 +87,29 @@ def _obstacle(layer: BatchNorm, freeze: bool) -> str | None:
         return "has no size yet. Run one forward pass first."
     if freeze:
         return "has no running statistics to freeze. Leave out freeze=True." if layer.running_mean is None else None
-    names = inspect.unwrap(type(layer).forward).__code__.co_names
-    if not {"batch_norm", "forward"} & set(names):
+    if _has_own_forward(layer) and _normalizes_by_hand(layer):
         return (
             "has a forward that calls neither F.batch_norm nor super().forward, so there is no place for a GroupNorm "
             "in it. Pass freeze=True, or replace that layer by hand."
         )
     return None
+
+
+def _has_own_forward(layer: BatchNorm) -> bool:
+    return type(layer).forward not in (BatchNorm.forward, nn.SyncBatchNorm.forward)
+
+
+def _normalizes_by_hand(layer: BatchNorm) -> bool:
+    """Whether a copy takes some tensor of two to five axes, and never asks for a batch norm."""
+    like = next(iter(layer.state_dict().values()), torch.ones(()))
+    mode, ran = _BatchNormAsGroupNorm(1, layer.eps), False
+    for axes in range(4):
+        with suppress(Exception), GeneratorStates([like.device]).put_back():
+            twin, x = copy.deepcopy(layer).eval(), like.new_ones(2, layer.num_features, *[2] * axes)
+            with mode:
+                twin.forward(x)
+            ran = True
+    return ran and not mode.asked
 
 
 class _Frozen:
@@ -123,7 +141,7 @@ def _group_norm(old: BatchNorm) -> nn.GroupNorm:
     channels = old.num_features
     most = max(1, min(_MOST_GROUPS, channels // _LEAST_CHANNELS))
     groups = max(count for count in range(1, most + 1) if channels % count == 0)
-    if type(old).forward not in (BatchNorm.forward, nn.SyncBatchNorm.forward):
+    if _has_own_forward(old):
         return GroupNormInForward(old, groups)
     new = nn.GroupNorm(groups, channels, eps=old.eps, affine=old.affine)
     new.weight, new.bias = old.weight, old.bias
@@ -158,7 +176,7 @@ class GroupNormInForward(nn.GroupNorm):
 class _BatchNormAsGroupNorm(TorchFunctionMode):
     def __init__(self, groups: int, eps: float) -> None:
         super().__init__()
-        self._groups, self._eps = groups, eps
+        self._groups, self._eps, self.asked = groups, eps, False
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm:
@@ -167,5 +185,6 @@ class _BatchNormAsGroupNorm(TorchFunctionMode):
             order = ("input", "weight", "bias", "running_mean", "running_var")
         else:
             return func(*args, **(kwargs or {}))
+        self.asked = True
         given: dict[str, Tensor] = dict(zip(order, args, strict=False)) | (kwargs or {})
         return F.group_norm(given["input"], self._groups, given.get("weight"), given.get("bias"), self._eps)
