@@ -2,6 +2,7 @@
 
 import array
 import copy
+import gc
 import importlib
 import operator
 import pickle
@@ -178,6 +179,30 @@ def test_a_call_sees_its_globals_and_attributes_as_they_are_and_leaves_them_so()
     found = fit(step, ROWS, holder=Holder, data=lambda: Items([1, 2]))
     torch.testing.assert_close(found.total, by_hand(lambda m, x, y: F.cross_entropy(m(x), y), ROWS).cpu())
     assert {type(key) for key in (*globals(), *sys.modules)} == {str} and list(globals()) == names
+
+
+def test_a_write_in_the_middle_of_a_snapshot_spoils_nothing_else(monkeypatch):
+    def step(m, x, y):
+        assert m.holder.kept == [0.0] and type(m.counts) is dict
+        return F.cross_entropy(m(x), y)
+
+    def count(*_):
+        if 0 < len(counts) < 500:
+            counts[len(counts)] = None
+
+    counts, thresholds = {}, gc.get_threshold()
+    model = Model(step, counts=lambda: counts, holder=Holder)
+    model.on_train_batch_start = lambda *_: counts.clear() or counts.update({0: None})
+    model.on_train_batch_end = lambda *_: counts.clear()
+    monkeypatch.setattr(KeptState, "judge", lambda *_: None)
+    gc.callbacks.append(count)
+    gc.set_threshold(20, 10**6, 10**6)
+    try:
+        trainer(private(expected_batch_size=12, method="loop"), max_steps=3).fit(model, DataLoader(ROWS, 12))
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(count)
+    assert model.holder.kept == [0.0] and model.step is step and len(model.sums) == 3
 
 
 def test_a_metric_in_a_plain_list_gets_noisy_means():

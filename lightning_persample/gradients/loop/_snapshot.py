@@ -5,7 +5,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Iterator, Set
 from functools import cached_property
-from itertools import chain, islice, starmap
+from itertools import chain, product, starmap
 from operator import attrgetter, is_
 from typing import Any
 
@@ -41,7 +41,8 @@ class Snapshot:
         self._tensors = list(filter(is_plain, found.tensors))
         self._leaves = [tensor for tensor in found.tensors if tensor.is_leaf and not is_lazy(tensor)]
         self._views = [view for holder in self._holders for view in _views(holder)]
-        self._lengths, self._items = list(map(len, self._views)), list(self._look())
+        self._values = list(self._single_values())
+        self._copy_holders()
         self._aliases = list(map(Tensor.detach, self._tensors))
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._arrays = [(each, each.copy(), each.tobytes()) for each in found.arrays if each.size <= LARGEST_ARRAY]
@@ -70,19 +71,17 @@ class Snapshot:
         for cached, before in zip(self._caches, self._misses, strict=True):
             if cached.cache_info().misses != before:
                 cached.cache_clear()
-        same = list(map(len, self._views)) == self._lengths and all(map(is_, self._look(), self._items))
-        found = [] if same else self._changes_in_containers()
+        now = chain(chain.from_iterable(self._views), self._single_values())
+        same = list(map(len, self._views)) == self._lengths and all(map(is_, now, self._items))
+        found = [] if same else self._undo_holders()
+        rest: list[Change] = []
         for holder in filter(None, self._empty):
-            found += _differences(holder, {}) if isinstance(holder, dict) else [_refilled(holder, [])]
+            rest += _differences(holder, {}) if isinstance(holder, dict) else [_refilled(holder, [])]
         for holder, kept in self._large:
             if not _equal(holder, kept):
-                found += _differences(holder, kept) if isinstance(holder, dict) else [_refilled(holder, list(kept))]
-        found += [Change(a, CONTENTS, kept, a.copy()) for a, kept, data in self._arrays if a.tobytes() != data]
-        for change in found:
-            change.undo()
-        if not same:
-            self._restore_order()
-        return self._changes_in_tensors(written) + found
+                rest += _differences(holder, kept) if isinstance(holder, dict) else [_refilled(holder, list(kept))]
+        rest += [Change(a, CONTENTS, kept, a.copy()) for a, kept, data in self._arrays if a.tobytes() != data]
+        return self._changes_in_tensors(written) + found + _undone(rest)
 
     def put_back_tensors(self) -> None:
         if self._moved:
@@ -95,37 +94,27 @@ class Snapshot:
     def moved_iterators(self) -> list[Any]:
         return [iterator for iterator, place in self._places if not same_place(place, place_of(iterator))]
 
-    def _look(self) -> Iterator[Any]:
-        """All keys, values and items, one after the other. This runs after every call, so it loops in C."""
-        parts = self._views, map(_tensor_attributes, self._leaves), [starmap(read_slot, self._slots)]
-        return chain.from_iterable(chain(*parts))
+    def _copy_holders(self) -> None:
+        """Each is copied in one piece, so that another thread's write can put nothing out of step."""
+        self._kept = list(map(_copy, self._holders))
+        views = [view for each in self._kept for view in _views(each)]
+        self._lengths, self._items = list(map(len, views)), [*chain.from_iterable(views), *self._values]
 
-    def _changes_in_containers(self) -> list[Change]:
-        items, found = iter(self._items), list[Change]()
-        kept = iter([[*islice(items, length)] for length in self._lengths])
-        self._orders = []
-        for holder in self._holders:
-            views = _views(holder)
-            if all([*map(_same, views, before := [*islice(kept, len(views))])]):
-                continue
-            if len(views) == 1:
-                found.append(_refilled(holder, before[0]))
-            else:
-                found += _differences(holder, dict(zip(*before, strict=True)))
-                self._orders += [(holder, before[0])] if isinstance(holder, dict) else []
-        attributes = ((tensor, name, getattr(tensor, name)) for tensor in self._leaves for name in _TENSOR_ATTRIBUTES)
-        places = chain(attributes, ((*slot, read_slot(*slot)) for slot in self._slots))
-        pairs = zip(places, items, strict=True)
-        return found + [Change(holder, name, old, now) for (holder, name, now), old in pairs if now is not old]
+    def _single_values(self) -> Iterator[Any]:
+        return chain(chain.from_iterable(map(_tensor_attributes, self._leaves)), starmap(read_slot, self._slots))
 
-    def _restore_order(self) -> None:
-        for table, keys in self._orders:
-            for key in keys if list(table)[: len(keys)] != keys else ():
-                if isinstance(table, OrderedDict):
-                    table.move_to_end(key)
-                else:
-                    dict.update(table, {key: dict.pop(table, key)})
-        self._lengths, self._items = list(map(len, self._views)), list(self._look())
+    def _undo_holders(self) -> list[Change]:
+        found = list[Change]()
+        for holder, kept in zip(self._holders, self._kept, strict=True):
+            if not all(map(_same, _views(holder), _views(kept))):
+                found += _undone(_differences(holder, kept) if type(kept) is dict else [_refilled(holder, kept)])
+                if isinstance(holder, dict):
+                    _reorder(holder, list(kept))
+        places = [*product(self._leaves, _TENSOR_ATTRIBUTES), *self._slots]
+        values = zip(places, self._values, self._single_values(), strict=True)
+        found += _undone([Change(holder, name, old, now) for (holder, name), old, now in values if now is not old])
+        self._copy_holders()
+        return found
 
     def _changes_in_tensors(self, written: Set[int | None]) -> list[Change]:
         copied, touched = self._copied[0], set[int]()
@@ -158,12 +147,33 @@ def _copied(tensors: list[Tensor], every: bool) -> tuple[list[Tensor], dict[Any,
 def _views(holder: Any) -> tuple[Any, ...]:
     """What shows a sequence's items, or a table's keys and values, as they are at any time."""
     if isinstance(holder, type):
-        return vars(holder), vars(holder).values()
-    return (
-        (holder, (OrderedDict if isinstance(holder, OrderedDict) else dict).values(holder))
-        if isinstance(holder, dict)
-        else (holder,)
-    )
+        return vars(holder).keys(), vars(holder).values()
+    if isinstance(holder, dict):
+        base: Any = OrderedDict if isinstance(holder, OrderedDict) else dict
+        return base.keys(holder), base.values(holder)
+    return (holder,)
+
+
+def _copy(holder: Any) -> Any:
+    if type(holder) is dict:
+        return holder.copy()
+    if isinstance(holder, type):
+        return vars(holder).copy()
+    return dict(zip(*_views(holder), strict=True)) if isinstance(holder, dict) else list(holder)
+
+
+def _undone(changes: list[Change]) -> list[Change]:
+    for change in changes:
+        change.undo()
+    return changes
+
+
+def _reorder(table: dict[Any, Any], keys: list[Any]) -> None:
+    for key in keys if list(table)[: len(keys)] != keys else ():
+        if isinstance(table, OrderedDict):
+            table.move_to_end(key)
+        else:
+            dict.update(table, {key: dict.pop(table, key)})
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -182,7 +192,7 @@ def _equal(one: Any, other: Any) -> bool:
         return False
 
 
-def _same(now: Any, before: list[Any]) -> bool:
+def _same(now: Any, before: Any) -> bool:
     return len(now) == len(before) and all(map(is_, now, before))
 
 
@@ -191,7 +201,7 @@ def _refilled(holder: Any, before: list[Any]) -> Change:
 
 
 def _differences(holder: Any, before: dict[Any, Any]) -> list[Change]:
-    now = dict(vars(holder) if isinstance(holder, type) else dict.items(holder))
+    now = _copy(holder)
     keys = [key for key in before | now if before.get(key, MISSING) is not now.get(key, MISSING)]
     keys = [key for key in keys if key not in _RECORDS]
     return [Change(holder, key, before.get(key, MISSING), now.get(key, MISSING)) for key in keys]
