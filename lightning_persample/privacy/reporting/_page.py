@@ -147,7 +147,8 @@ def _assumptions(report: "PrivacyReport", unit: str) -> list[str]:
         "trusted.",
         "No hook or other code changes the model from the training data outside the private step, and a step that "
         "runs on the loop keeps no state outside Python's objects.",
-        "Dropout and augmentation use random generators whose seeds are not known: the code does not seed them itself.",
+        "Dropout and augmentation use random generators whose seeds are not known: the code does not seed them while "
+        "it trains. A seed that is set beforehand, as by `seed_everything`, does no harm.",
         *(["The seed is secret, too long to guess, in no released file, and served one run."] if report.seeded else []),
         "Nothing under *Not covered* is released, or its release has been judged separately.",
     ]
