@@ -30,6 +30,7 @@ from lightning_persample.model._index import ModelIndex
 
 METHODS = ("auto", "graph", "loop")
 _LOOP_ELEMENTS = 2**22  # Small gradients from the loop are stacked up to this size, and then measured together.
+_ALIKE = 16  # So many units pay for a program.
 _SCALE_STEP, _LEAST_SCALE = 2.0**-8, 2.0**-20
 _BAD_SAMPLE = f"Look for an item that the step cannot take, such as one whose label is too large. If none: {OUR_LIMIT}"
 _PADDED_BRANCH = Obstacle("padding changes the gradient on one of the step's branches", "Mask the padding there too.")
@@ -166,6 +167,11 @@ class Runner:
             return self.asked == "graph"
         return not self._caller.private or (not self.unrecordable and self.shapes.is_usual(signature, padded=padded))
 
+    def _repeats(self, own: Signature, bucket: Signature) -> bool:
+        """Whether a batch is so large that it is likely to hold many units of these very lengths."""
+        pairs = zip(itertools.chain(*own.shapes), itertools.chain(*bucket.shapes), strict=True)
+        return own == bucket or self.sizing.usual >= _ALIKE * math.prod({ours for ours, its in pairs if ours != its})
+
     def _pays(self, pool: list[Units]) -> bool:
         """Without privacy, a unit that shares its signature with no other is quicker on the loop."""
         alone = len(pool) == len(pool[0]) == 1 and (self.replayed or self.hindered)
@@ -181,7 +187,7 @@ class Runner:
         for units in pool:
             alike.setdefault(units.signature, []).append(units)
         for own, parts in alike.items():
-            if self._has_program(own, padded=signature is None or own == signature) and self._pays(parts):
+            if self._has_program(own, padded=signature is None or self._repeats(own, signature)) and self._pays(parts):
                 yield from self._replayed(Units.joined(parts), (), {}, scale)
             else:
                 yield from self._by_loop(parts, scale)

@@ -1,6 +1,7 @@
 """State in places that are easy to miss, and sound code that only looks as if it kept state."""
 
 import itertools
+import queue
 from types import SimpleNamespace
 
 import pandas as pd
@@ -198,6 +199,20 @@ def test_earlier_draws_do_not_decide_whether_a_unit_is_padded():
     own = [row for row in (each.total[29 * 16 : 30 * 16] for each in fits) if row.any()]
     assert len(own) > 3
     torch.testing.assert_close(torch.stack(own), own[0].expand(len(own), -1), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize(("batch_size", "on_the_loop"), [(16, True), (256, False)])
+def test_in_a_large_batch_a_rare_length_that_cannot_be_padded_gets_a_program(batch_size, on_the_loop):
+    def step(m, ids, y):
+        seen.put(None if torch.utils._python_dispatch.is_in_torch_dispatch_mode() else ids.sum())
+        return F.cross_entropy(m.head(m.body(ids).mean(1)), y)
+
+    seen = queue.SimpleQueue()
+    texts = [(torch.full((length,), 29), length % 5) for length in (3, 3, 5, 9, 9)]
+    found = fit(step, texts, collate=padded_ids, body=embedding, batch_size=batch_size)
+    sums = [seen.get() for _ in range(seen.qsize())]
+    assert any(type(each) is torch.Tensor and each == 5 * 29 for each in sums) == on_the_loop
+    torch.testing.assert_close(found.total, by_hand(step, texts, padded_ids, body=embedding).cpu(), atol=1e-4, rtol=0)
 
 
 def test_a_number_that_a_branch_chose_for_the_made_up_sample_is_not_kept():
