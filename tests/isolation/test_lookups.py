@@ -13,6 +13,7 @@ import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
+from functools import cache, lru_cache
 from types import ModuleType, SimpleNamespace
 
 import lightning as L
@@ -54,6 +55,15 @@ class Holder:
 
     def __init__(self):
         self.kept = [0.0]
+
+    @cache  # noqa: B019
+    def cached(self):
+        return [0.0]
+
+
+@lru_cache
+def singleton():
+    return {"kept": [0.0]}
 
 
 def nested(depth):
@@ -115,6 +125,9 @@ WAYS = {
     "an array.array": lambda m: m.numbers,
     "a large tensor": lambda m: m.large,
     "a view of a tensor": lambda m: (m.small.add_(0), m.view)[1][0],
+    "a memory view": lambda m: m.memory,
+    "a cached result": lambda m: singleton()["kept"],
+    "a cached method's result": lambda m: m.holder.cached(),
     "a weak reference": lambda m: m.weak().kept,
     "a thread's own": lambda m: m.local.kept,
     "another thread": in_another_thread,
@@ -141,6 +154,8 @@ def test_state_that_only_real_items_reach_is_put_back(way, monkeypatch):
     model.objects, model.weak = np.array([[0.0], None], dtype=object), weakref.ref(far)
     model.large, model.small = torch.zeros(2**21 + 1, device="cpu"), torch.zeros(2, device="cpu")
     model.view, model.local.kept, model.hparams.kept, model.__kept__ = [model.small[:]], [0.0], [0.0], 0.0
+    model.memory = memoryview(bytearray(8)).cast("d")
+    singleton(), model.holder.cached()
     model.on_train_start = lambda: model.trainer.progress_bar_metrics.update(kept=[0.0])
     fitter = trainer(private(expected_batch_size=3, method="loop"), Keeps(), max_steps=2)
     fitter.strategy.precision_plugin.kept = 0.0

@@ -60,8 +60,8 @@ def _refill(holder: Any, value: Any) -> None:
             holder.data = value.clone()
     elif isinstance(holder, np.ndarray):
         holder[...] = value
-    elif isinstance(holder, array.array):
-        holder[:] = array.array(holder.typecode, value)
+    elif isinstance(holder, (array.array, bytearray)):
+        holder[:] = array.array(getattr(holder, "typecode", "B"), value)
     else:
         holder.clear()
         (holder.update if isinstance(holder, set) else holder.extend)(value)

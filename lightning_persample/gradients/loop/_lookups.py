@@ -52,7 +52,8 @@ class StandIn:
         return getattr(value, name)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return behind(self)
+        value = behind(self)
+        return value.__get__(instance, owner) if hasattr(type(value), "__get__") else value
 
     def __len__(self) -> int:
         return _own(self, "length")()

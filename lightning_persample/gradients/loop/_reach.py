@@ -122,6 +122,8 @@ def contents_of(*values: Any) -> Reach:
 
 
 def _is_large(value: Any) -> bool:
+    if type(value) is _CACHED_FUNCTION:  # It may hold a dataset's items.
+        return value.cache_info().currsize > 0
     return type(value) in _CONTAINERS and len(value) > LARGE
 
 
@@ -253,9 +255,13 @@ class _Visit:
         return [getattr(value, name) for name in getattr(type(value), "leads_to", ())]
 
     def _cached_function(self, function: Any) -> Iterable[Any]:
-        if _is_users(self._packages, getattr(function, "__module__", None)):
-            self.found.caches.append(function)
-        return (function.__wrapped__,)
+        if not _is_users(self._packages, getattr(function, "__module__", None)):
+            return (function.__wrapped__,)
+        self.found.caches.append(function)
+        # Its results may be changed in place. The table that holds them is its own, and is only ever cleared.
+        held = gc.get_referents(function)
+        table = next(each for each in reversed(held) if type(each) is dict and each is not vars(function))
+        return [*table.values(), *(each for each in held if each is not table)]
 
 
 @lru_cache(2048)
