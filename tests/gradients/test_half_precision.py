@@ -150,3 +150,25 @@ def test_a_tied_head_that_is_multiplied_out_keeps_the_bound_where_its_uses_cance
         for own in torch.eye(3, device=DEVICE):
             assert 0.99 <= flat(grads.weighted_sum(own / grads.norms()), 0).norm() <= 1 + 1e-4
         assert "dense" in engine.explain() and "rows" in engine.explain() and "at a time" not in engine.explain()
+
+
+@pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN on a CPU")
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("sizes", [(160, 2100), (2100, 160)])
+def test_large_sums_keep_float32_whatever_precision_the_user_chose(sizes, dtype, monkeypatch):
+    monkeypatch.setattr(_products, "_onednn_is_quicker", lambda: True)
+    layer = nn.Linear(*sizes, bias=False)
+    samples = [tuple(torch.randn(20, size).bfloat16().float() for size in sizes) for _ in range(COUNT)]
+
+    def loss(batch):
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            return (layer(batch[0]).float() * batch[1]).sum((1, 2))
+
+    weights = torch.rand(COUNT)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        found = PerSampleEngine(layer, loss, method="graph")(samples).weighted_sum(weights)["weight"]
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    expected = sum(weight * out.double().T @ x.double() for weight, (x, out) in zip(weights, samples, strict=True))
+    assert (found - expected).norm() < 2e-5 * expected.norm()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_persample.gradients.forms._precision import pieces_to_widen, squared_norms, wide, wide_dtype
 from lightning_persample.gradients.forms._products import (
+    add_matrix_product,
     add_product,
     exact_product,
     gram,
@@ -226,9 +227,9 @@ class Factored(Form):
         if left.shape[1] > 1 or not left.dtype == right.dtype == total.dtype:
             self._add_runs(total, weights[None])
         elif left.shape[3] < right.shape[3]:  # The commonest case, in the fewest calls.
-            total[0].addmm_((left * weights.view(-1, 1, 1, 1)).flatten(0, 2).T, right.flatten(0, 2))
+            add_matrix_product(total[0], (left * weights.view(-1, 1, 1, 1)).flatten(0, 2), right.flatten(0, 2))
         else:
-            total[0].addmm_(left.flatten(0, 2).T, (right * weights.view(-1, 1, 1, 1)).flatten(0, 2))
+            add_matrix_product(total[0], left.flatten(0, 2), (right * weights.view(-1, 1, 1, 1)).flatten(0, 2))
 
     def sums(self, weights: Tensor) -> Tensor:
         total = weights.new_zeros(weights.shape[0], *self.shape)

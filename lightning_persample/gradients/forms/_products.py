@@ -6,6 +6,7 @@ high and a low half, which together are within `SPLIT_ERROR` of it.
 """
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from lightning_persample.gradients.forms._precision import HALVES, matmul_precis
 
 SPLIT_ERROR = 2.0**-16
 _MANY_ROWS, _LONG_ROWS = 64, 384
+_MOST_ROWS, _PIECE_ROWS = 8192, 2048
+_MUCH_WORK = 2**25  # Multiply-adds that are worth oneDNN's setting up.
 _FLOAT16_EXPONENT = 15  # Numbers below 2**15 cannot overflow float16 when they are rounded.
 
 
@@ -34,16 +37,24 @@ def _cpu_has_bfloat16() -> bool:
     return _torch.cpu_has_avx512_bf16() or _cpu_has_tiles()
 
 
+@cache
+def _gpu_has_bfloat16(device: torch.device) -> bool:
+    """Before Ampere, `is_bf16_supported()` is true as well, but cuBLAS has no such product into float32."""
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def multiplies_halves(tensor: Tensor) -> bool:
     """Whether this tensor is in half precision, on hardware that multiplies such matrices into float32 quickly."""
     if tensor.is_cuda:
-        return tensor.dtype in HALVES
+        return tensor.dtype == torch.float16 or rounds_quickly(tensor)
     return tensor.dtype == torch.bfloat16 and tensor.is_cpu and _cpu_has_tiles()
 
 
 def rounds_quickly(tensor: Tensor) -> bool:
     """Whether a product of this tensor is faster with a bfloat16 result. Float16 has too little range for one."""
-    return tensor.dtype == torch.bfloat16 and (tensor.is_cuda or (tensor.is_cpu and _cpu_has_bfloat16()))
+    if tensor.dtype != torch.bfloat16:
+        return False
+    return _gpu_has_bfloat16(tensor.device) if tensor.is_cuda else tensor.is_cpu and _cpu_has_bfloat16()
 
 
 def exact_product(left: Tensor, right: Tensor) -> Tensor:
@@ -74,10 +85,12 @@ def gram(rows: Tensor) -> Tensor:
     if rows.dtype not in HALVES:
         return _symmetric_product(rows)
     with matmul_precision("medium" if rows.dtype == torch.bfloat16 and rows.is_cpu else None):
+        # That setting sends products to oneDNN, which would copy each half of a symmetric one.
+        product = (lambda each: each @ each.mT) if rounds_quickly(rows) else _symmetric_product
         first, *others = pieces_to_widen(rows, -1)
-        total = _symmetric_product(wide(rows[..., first]))
+        total = product(wide(rows[..., first]))
         for columns in others:
-            total += _symmetric_product(wide(rows[..., columns]))
+            total += product(wide(rows[..., columns]))
     return total
 
 
@@ -97,18 +110,37 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, weights: Tensor) -> 
     Each row's share is as exact as float32 makes it, or within `SPLIT_ERROR` where `multiplies_halves(left)`.
     """
     if total.dtype != torch.float32 or not multiplies_halves(left):
-        _add_widened(total, left, right.to(total.dtype) * weights)
+        _add_widened(total, left, (right * weights).to(total.dtype))
     elif left.dtype == torch.bfloat16:
         total.add_(_split_product(left, right * weights))
     else:
         _add_float16(total, left, right, weights)
 
 
+def add_matrix_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left.T @ right`, for matrices of one dtype, with all of its digits."""
+    large = _MANY_ROWS <= len(left) <= _MOST_ROWS and len(left) * total.numel() >= _MUCH_WORK
+    if not (large and total.is_cpu and total.dtype == torch.float32 and _onednn_is_quicker()):
+        total.addmm_(left.T, right)
+        return
+    if total.stride(0) == 1:
+        total, left, right = total.T, right, left
+    # Its result is a new tensor, and it copies its first operand. In pieces, neither takes much memory.
+    for piece, columns in zip(total.split(_PIECE_ROWS), left.split(_PIECE_ROWS, 1), strict=True):
+        piece.add_(torch.ops.mkldnn._linear_pointwise(columns.contiguous().T, right.T, None, "none", [], ""))
+
+
+def _onednn_is_quicker() -> bool:
+    """Most CPUs with bfloat16 and no tiles are AMD's. There MKL, behind `addmm`, takes twice the time of oneDNN."""
+    mkldnn: Any = torch.backends.mkldnn
+    return _cpu_has_bfloat16() and not _cpu_has_tiles() and mkldnn.is_available() and mkldnn.enabled
+
+
 def _add_widened(total: Tensor, left: Tensor, scaled: Tensor) -> None:
     for columns in pieces_to_widen(left, 2):
         piece = left[:, :, columns].to(total.dtype)
         if len(total) == 1:
-            total[0, columns].addmm_(piece[0].T, scaled[0])
+            add_matrix_product(total[0, columns], piece[0], scaled[0])
         else:
             total[:, columns].baddbmm_(piece.mT, scaled)
 
