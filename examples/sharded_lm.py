@@ -61,7 +61,8 @@ train, test = (
     for count in (4000, PROCESSES * batch_size)
 )
 
-dp = DifferentialPrivacy(target_epsilon=3.0, delta=1e-5, max_grad_norm=1.0)
+# Each micro-batch gathers all the weights, so leave room for a draw that is larger than usual.
+dp = DifferentialPrivacy(target_epsilon=3.0, delta=1e-5, max_grad_norm=1.0, micro_batch_size=batch_size * 3 // 2)
 trainer = L.Trainer(
     strategy=ModelParallelStrategy(data_parallel_size=PROCESSES, tensor_parallel_size=1),
     devices=PROCESSES,

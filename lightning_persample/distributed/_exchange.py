@@ -1,6 +1,6 @@
 """Collectives on demand, for ranks that do not run the same code.
 
-Each rank has its own number of micro-batches, and the data decides when one of them runs a check or the loop. So
+Each rank has its own number of micro-batches, and the data decides which program one of them runs, or the loop. So
 before each collective the ranks say what they need, and all take part in whatever any of them does. A rank that has
 finished goes on serving the others until they have too.
 """
@@ -17,13 +17,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_persample.distributed._collectives import all_gather
 from lightning_persample.distributed._ranks import Ranks
 
 T = TypeVar("T")
-
-# Torch has renamed both.
-all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 class ExchangeBroken(BaseException):
@@ -48,7 +45,7 @@ class Adder(Protocol):
 
 
 class Exchange:
-    """`gather(unit, keep)` makes the collectives for a unit's weights, and an `Adder` those for a sum's bucket."""
+    """`gather(unit, keep)` starts the collectives for a unit's weights, and an `Adder` makes those for a sum."""
 
     def __init__(self, ranks: Ranks, gather: Callable[[int, bool], None], error: type[Exception]) -> None:
         self._world_size, self._gather, self._error = ranks.world_size, gather, error
@@ -100,7 +97,7 @@ class Exchange:
         if units:
             # Sums wait for gathers, and all but one wait for each other. That brings the ranks back into step, after
             # which one collective serves them all.
-            with _unbroken():
+            with unbroken():
                 for unit in units:
                     self._gather(unit, (need, index) == (_Need.GATHER, unit))
             return need == _Need.GATHER
@@ -112,13 +109,13 @@ class Exchange:
                 "The ranks differ in which parameters are trainable. Set requires_grad alike on all of them."
             )
         own = (need, index) == (_Need.ADD, max(buckets))
-        with _unbroken():
+        with unbroken():
             total.reduce_bucket(max(buckets), buffer if own else None)
         return own
 
     def _needs(self, need: _Need, index: int) -> list[Any]:
         layout = 0 if (total := self._total()) is None else zlib.crc32(total.layout.encode())
-        with _unbroken():
+        with unbroken():
             needs = torch.empty(3 * self._world_size, dtype=torch.int64, device="cpu")
             all_gather(needs, torch.tensor([need, index, layout], device="cpu"), group=self._hosts)
         return needs.view(-1, 3).tolist()
@@ -131,7 +128,7 @@ def _hosts_of(world: Any) -> Any:
 
 
 @contextmanager
-def _unbroken() -> Iterator[None]:
+def unbroken() -> Iterator[None]:
     try:
         yield
     except Exception as error:

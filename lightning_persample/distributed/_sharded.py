@@ -2,12 +2,12 @@
 
 FSDP's own hooks need all ranks to run the same passes, and average gradients before they can be clipped. So they rest
 during the step, and each sharded parameter gives way to a stand-in. When an operator reads one, its unit is gathered:
-the parameters of one call of `fully_shard`. A rank keeps those that it read last, in the room of the two largest.
+the parameters of one call of `fully_shard`.
 """
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -18,11 +18,12 @@ from torch.distributed.tensor import DTensor
 from lightning_persample import _torch
 from lightning_persample._patch import patch_method
 from lightning_persample.distributed._buckets import buckets_of
-from lightning_persample.distributed._exchange import Exchange, all_gather
+from lightning_persample.distributed._exchange import Exchange
+from lightning_persample.distributed._gathered import Gathered
 from lightning_persample.distributed._placement import Placement
 from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.distributed._sharded_sum import ShardedSum
-from lightning_persample.gradients._memory import return_freed_memory
+from lightning_persample.gradients.recording._functions import without_fused_recurrence
 from lightning_persample.model._index import ModelIndex
 from lightning_persample.model._sharding import fsdp_modules, local, reshard
 from lightning_persample.model._stand_in import Source, StandIn
@@ -33,6 +34,7 @@ _READS_NO_VALUE = frozenset(
     "__get__ __set__ __hash__ __len__ dim element_size is_complex is_floating_point is_inference numel size "
     "stride".split()
 )
+_READS_ADDRESSES = (nn.RNNBase, "flatten_parameters"), (nn.RNN, "forward"), (nn.LSTM, "forward"), (nn.GRU, "forward")
 _KEPT_SHARD = (
     "The loss uses a sharded tensor (a DTensor) that it did not get from the model, such as one from an optimizer or "
     "from a list of parameters that was made earlier. Its gradient would be lost. Call model.parameters() within the "
@@ -53,26 +55,23 @@ class Sharded(Placement):
         groups = {group.parameters: group for module in self._modules for group in _torch.fsdp_groups(module)}
         self._unit_of: dict[nn.Parameter, int] = {}
         self._stand_ins: dict[nn.Parameter, Any] = {}
-        self._buckets = []
+        buckets = []
         for unit, group in enumerate(groups.values()):
             members = {
                 names[p]: (p, group.dtype if group.dtype and p.is_floating_point() else p.dtype)
                 for p in group.parameters
                 if p in names
             }
-            self._buckets.append(buckets_of(unit, members, ranks.world_size))
+            buckets.append(buckets_of(unit, members, ranks.world_size))
             for name, (parameter, dtype) in members.items():
                 self._unit_of[parameter] = unit
                 source = Source(partial(self._fetch, unit, name), partial(self._refuse, name), parameter)
                 like = torch.empty(parameter.shape, dtype=dtype, device="meta")
                 self._stand_ins[parameter] = nn.Parameter(StandIn(source, like, parameter.device), requires_grad=False)
         self._dtypes = {parameter: parameter.dtype for parameter in self._stand_ins}
-        self._sizes = [sum(bucket.width * bucket.dtype.itemsize for bucket in unit) for unit in self._buckets]
-        self._room = sum(sorted(self._sizes)[-2:])
         self._names = {parameter: names[parameter] for parameter in self._stand_ins}
-        self._exchange = Exchange(ranks, self._gather, error)
-        self._shards: dict[str, Tensor] = {}  # Filled while the ranks serve each other.
-        self._gathered: dict[int, dict[str, Tensor]] = {}  # The latest comes last.
+        self._gathered = Gathered(buckets, ranks.world_size, lambda unit: self._exchange.gather(unit))
+        self._exchange: Exchange = Exchange(ranks, self._gathered.start, error)
 
     def settle(self) -> None:
         """A forward pass with no backward pass, as in validation, leaves the outermost unit gathered."""
@@ -82,12 +81,17 @@ class Sharded(Placement):
         return self._dtypes == {parameter: parameter.dtype for parameter in sharded}
 
     def serving(self, work: Callable[[], T]) -> Callable[[], T]:
+        def finished() -> T:
+            result = work()
+            self._gathered.wait()
+            return result
+
         def served() -> Any:
-            self._shards = {name: local(parameter) for parameter, name in self._names.items()}
+            self._gathered.open({name: local(parameter) for parameter, name in self._names.items()})
             try:
-                return self._exchange.run(work)
+                return self._exchange.run(finished)
             finally:
-                self._shards, self._gathered = {}, {}
+                self._gathered.close()
 
         return served
 
@@ -104,34 +108,20 @@ class Sharded(Placement):
                         table[name] = self._stand_ins[parameter]
             for module in self._modules:
                 stack.enter_context(_torch.fsdp_only_casting(module))
+            for kind, method in _READS_ADDRESSES:
+                stack.enter_context(patch_method(kind, method, _unfused_if_sharded(getattr(kind, method))))
             stack.enter_context(self._without_dtensors())
             yield
 
     def new_sum(self, parameters: Mapping[str, nn.Parameter], *, extra: int) -> ShardedSum:
-        return ShardedSum(parameters, self._ranks, self._unit_of, self._exchange, extra=extra)
+        return ShardedSum(
+            parameters, self._ranks, self._unit_of, self._exchange, self._gathered.drop_inner_units, extra=extra
+        )
 
     def _fetch(self, unit: int, name: str) -> Tensor:
-        if not self._shards:
+        if not self._gathered.shards:
             self._refuse(name, "is read after the step, through a reference that the loss kept. Keep a clone() of it")
-        if unit not in self._gathered:
-            while sum(self._sizes[each] for each in (unit, *self._gathered)) > self._room:
-                del self._gathered[next(iter(self._gathered))]
-            if self._shards[name].is_cpu:
-                return_freed_memory()
-            self._exchange.gather(unit)
-        self._gathered[unit] = weights = self._gathered.pop(unit)
-        return weights[name]
-
-    def _gather(self, unit: int, keep: bool) -> None:
-        """All ranks call this together. Those that only serve the others do not `keep` the weights."""
-        weights: dict[str, Tensor] = {}
-        for bucket in self._buckets[unit]:
-            row = bucket.packed(self._shards)
-            buffer = row.new_empty(self._ranks.world_size, bucket.width)
-            all_gather(buffer.view(-1).view(torch.uint8), row.view(torch.uint8))
-            weights |= {name: bucket.whole(buffer, name) for name in bucket.shapes if keep}
-        if keep:
-            self._gathered[unit] = weights
+        return self._gathered.read(unit)[name]
 
     def _refuse(self, name: str, fault: str) -> NoReturn:
         raise self._error(f"The sharded parameter '{name}' {fault}.")
@@ -159,6 +149,17 @@ class Sharded(Placement):
             patch_method(DTensor, "redistribute", guarded(DTensor.redistribute)),
         ):
             yield
+
+
+def _unfused_if_sharded(method: Callable[..., T]) -> Callable[..., T]:
+    """cuDNN's recurrent kernels find their weights by address, and a stand-in has none."""
+
+    def call(layer: nn.Module, *args: Any, **kwargs: Any) -> T:
+        sharded = any(isinstance(each, StandIn) for each in layer.parameters())
+        with without_fused_recurrence() if sharded else nullcontext():
+            return method(layer, *args, **kwargs)
+
+    return call
 
 
 def _copy_requires_grad(sources: Iterable[Tensor], targets: Iterable[Tensor]) -> None:

@@ -10,10 +10,11 @@ from torch.distributed.tensor import DTensor
 
 from lightning_persample._torch import add_each
 from lightning_persample.distributed._buckets import Bucket, buckets_of, piece_size
-from lightning_persample.distributed._exchange import Exchange, all_gather, reduce_scatter
+from lightning_persample.distributed._collectives import all_gather, summed_row
+from lightning_persample.distributed._exchange import Exchange
 from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.distributed._sum import FlatSum, layout_of
-from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
+from lightning_persample.gradients.forms._micro_batch import LoopGradient, MicroBatchGradients
 from lightning_persample.gradients.forms._precision import wide_dtype
 from lightning_persample.model._sharding import is_distributed
 
@@ -28,6 +29,7 @@ class ShardedSum(FlatSum):
 
     Args:
         units: The FSDP unit of each sharded parameter.
+        make_room: Frees the weights of a pass that has ended, before its sums take their place.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class ShardedSum(FlatSum):
         ranks: Ranks,
         units: Mapping[nn.Parameter, int],
         exchange: Exchange,
+        make_room: Callable[[], None],
         *,
         extra: int,
     ) -> None:
@@ -45,7 +48,7 @@ class ShardedSum(FlatSum):
         }
         super().__init__(pieces, ranks, extra=extra)
         self.parameters, self.layout, self.owns_extra = parameters, layout_of(parameters), ranks.rank == 0
-        self._exchange = exchange
+        self._exchange, self._make_room = exchange, make_room
         exchange.add_to(self)
         by_unit: dict[int, dict[str, tuple[Tensor, torch.dtype]]] = defaultdict(dict)
         for name, parameter in parameters.items():
@@ -53,6 +56,7 @@ class ShardedSum(FlatSum):
         self._buckets = [each for unit in sorted(by_unit) for each in buckets_of(unit, by_unit[unit], ranks.world_size)]
         self._bucket_of = {name: index for index, bucket in enumerate(self._buckets) for name in bucket.shapes}
         self._unsent: dict[int, Tensor] = {}
+        self._held: list[tuple[MicroBatchGradients, Tensor]] = []
         self._whole: dict[str, Tensor] = {}
 
     def _owner(self) -> tuple[int, int]:
@@ -62,17 +66,41 @@ class ShardedSum(FlatSum):
         return False  # There is no telling who has kept the local part of a gradient.
 
     def add(self, gradients: MicroBatchGradients, weights: Tensor) -> None:
-        """The other ranks need not call this as often, nor with the same parameters."""
-        gradients.one_by_one(reversed(self._bucket_of), weights, self._put)
+        """The other ranks need not call this as often, nor with the same parameters.
+
+        The parts of one micro-batch wait for each other, and are sent together.
+        """
+        if isinstance(gradients, LoopGradient):  # Its backward pass decides the order.
+            self._add_held()
+            gradients.one_by_one(reversed(self._bucket_of), weights, self._put)
+            self._send()
+            return
+        self._held.append((gradients, weights))
+        if not gradients.continued:
+            self._make_room()
+            self._add_held()
+
+    def zero(self) -> None:
+        self._held, self._unsent = [], {}
+        super().zero()
+
+    def _add_held(self) -> None:
+        adders: dict[str, list[Callable[[Tensor], object]]] = defaultdict(list)
+        while self._held:
+            gradients, weights = self._held.pop()
+            gradients.one_by_one(self._bucket_of, weights, lambda name, add_to: adders[name].append(add_to))
+        for name in filter(adders.__contains__, reversed(self._bucket_of)):
+            self._put(name, *adders[name])
         self._send()
 
-    def _put(self, name: str, add_to: Callable[[Tensor], object]) -> None:
+    def _put(self, name: str, *adders: Callable[[Tensor], object]) -> None:
         bucket = self._buckets[index := self._bucket_of[name]]
         if any(self._buckets[other].unit != bucket.unit for other in self._unsent):
             self._send()
         shape, own = bucket.shapes[name], self.totals[name]
         pieces = own.new_zeros(self._ranks.world_size, len(own))
-        add_to(pieces.view(-1)[: shape.numel()].view(shape))
+        for add_to in adders:
+            add_to(pieces.view(-1)[: shape.numel()].view(shape))
         if len(bucket.shapes) == 1:
             self._exchange.add(index, pieces)
             return
@@ -90,12 +118,11 @@ class ShardedSum(FlatSum):
     def reduce_bucket(self, index: int, buffer: Tensor | None) -> None:
         """All ranks call this together. Those with nothing to add give no buffer."""
         bucket = self._buckets[index]
-        buffer = self._empty(bucket) if buffer is None else buffer
-        row = torch.empty_like(buffer[0])
-        reduce_scatter(row, buffer.view(-1))
+        row = summed_row(self._empty(bucket) if buffer is None else buffer)
         add_each([self.totals[name] for name in bucket.shapes], [row[at] for at in bucket.columns.values()])
 
     def collect(self) -> None:
+        assert not self._held
         self._ranks.sum(self.extra)
 
     def distribute(self) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_persample.distributed._exchange import all_gather, reduce_scatter
+from lightning_persample.distributed._collectives import all_gather, reduce_scatter
 from lightning_persample.distributed._ranks import Ranks
 from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
 from lightning_persample.model._sharding import is_distributed

@@ -59,9 +59,13 @@ class Bound:
 
 
 class Programs:
-    """Keeps the latest programs by signature and by the answers to their guards. Call `begin` for each batch."""
+    """Keeps the latest programs by signature and by the answers to their guards. Call `begin` for each batch.
 
-    def __init__(self) -> None:
+    No test of a program replays more than the `most_rows` for which a micro-batch has room.
+    """
+
+    def __init__(self, most_rows: int) -> None:
+        self._most_rows = most_rows
         self._entries: OrderedDict[tuple[Signature, float, Answers], Entry] = OrderedDict()
         self._verdicts: OrderedDict[int, Obstacle | None] = OrderedDict()
         self._bound: dict[tuple[Signature, float, Answers], Bound] = {}
@@ -214,7 +218,8 @@ class Programs:
             return None
         if twin.obstacle is not None or not same_program(recording, twin):
             return twin.obstacle or _UNSEEN
-        count = 1 if program.random or program.coupled else 2  # Only a stack of one repeats the call's own draws.
+        # Only a stack of one repeats the call's own draws.
+        count = 1 if program.random or program.coupled or 2 * signature.rows > self._most_rows else 2
         inputs = [tensor.expand(count, *tensor.shape).contiguous() for tensor in made_up_inputs(signature, fill)]
         replay = Replay(program, recording.tape.outside, caller.device, len(program.answers), strays=[])
         try:

@@ -66,7 +66,11 @@ class Runner:
     ) -> None:
         check_method(method)
         self.asked, self.sizing, self._by_parameter = method, sizing or Sizing(), by_parameter
-        self.programs, self.shapes, self.remarks = Programs(), Shapes(), Remarks(method, grouped=grouped)
+        self.programs, self.shapes, self.remarks = (
+            Programs(self.sizing.most),
+            Shapes(),
+            Remarks(method, grouped=grouped),
+        )
         self.routines, self._compile = Routines(self.remarks.say), compile
         self.layout: Mapping[Hashable, int] = {}
         """The reported values that are wanted of each unit, with their numbers of elements."""
@@ -192,7 +196,7 @@ class Runner:
             else:
                 yield from self._by_loop(parts, scale)
 
-    def _replayed(self, units: Units, known: Answers, draws: Draws, scale: float) -> Gradients:
+    def _replayed(self, units: Units, known: Answers, draws: Draws, scale: float, continued: bool = False) -> Gradients:
         """Units that agree on the `known` answers. Where they then differ, they part for other programs."""
         caller, bound = self._caller, self.programs.get(units.signature, known, scale)
         entry, program = bound.entry, bound.entry.program
@@ -209,10 +213,10 @@ class Runner:
             yield from self._hindered(units, scale, found, first=True)
             return
         if isinstance(found, Diverged):
-            for answer in dict.fromkeys(found.answers):
+            for place, answer in enumerate(distinct := dict.fromkeys(found.answers), 1):
                 rows = [row for row, each in enumerate(found.answers) if each == answer]
-                answers = (*program.answers[: found.guard], answer)
-                yield from self._replayed(units.select(rows), answers, _of(found.draws, rows), scale)
+                answers, more = (*program.answers[: found.guard], answer), continued or place < len(distinct)
+                yield from self._replayed(units.select(rows), answers, _of(found.draws, rows), scale, more)
             return
         self.programs.served(units.signature, scale, bound)
         if entry.obstacle is not None:
@@ -228,7 +232,7 @@ class Runner:
         self.sizing.note(units.signature, program.unit_bytes)
         held = [found.gradients or MicroBatchGradients(units.positions, caller.parameters, found.forms)]
         self._note_handling(bound, held[0])
-        held[0].values = self._values(len(units), found.outputs, bound.constants)
+        held[0].values, held[0].continued = self._values(len(units), found.outputs, bound.constants), continued
         del found
         for rows in (yield from self._finite(held, scale)):
             yield from self._replayed(units.select(rows), known, _of(draws, rows), scale * _SCALE_STEP)

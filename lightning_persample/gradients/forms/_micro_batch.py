@@ -51,6 +51,8 @@ class MicroBatchGradients:
         """The forms and their norms hold the gradients times this."""
         self.values: Tensor | None = None
         """`[B, D]`: what each sample's call has reported, with NaN where it has not."""
+        self.continued = False
+        """Whether other samples of the same micro-batch follow, which a guard has sent to another program."""
 
     def select(self, samples: slice) -> "MicroBatchGradients":
         """Some neighbouring samples, whose norms are still to be measured."""

@@ -140,7 +140,7 @@ class _BatchMean(torch.autograd.Function):
 
 
 @contextmanager
-def _without_fused_kernels() -> Iterator[None]:
+def without_fused_recurrence() -> Iterator[None]:
     with ExitStack() as stack:
         backend: Any
         for backend in torch.backends.mkldnn, torch.backends.cudnn:
@@ -151,7 +151,7 @@ def _without_fused_kernels() -> Iterator[None]:
 
 def _unfused(function: Any, *args: Any) -> Any:
     """A fused recurrent kernel gives only the sum of the samples' weight gradients."""
-    with _without_fused_kernels():
+    with without_fused_recurrence():
         return function(*args)
 
 
