@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from lightning_persample import _torch
 from lightning_persample.data._made_up import Fill, made_up_sample
@@ -30,6 +31,7 @@ NOTHING_ALONE = (
     "and compute the loss within the item."
 )
 _ROWS, _SEEDS, _ROUNDING = 4, 8, 1e-4
+_PIECE = 2**16  # Elements that are widened at a time.
 
 
 class Interaction(NamedTuple):
@@ -90,6 +92,18 @@ def is_a_sum(objective: Objective, example: Any) -> bool:
 
 def _loss(caller: Caller, samples: list[Any], seed: int, mode: Any = None) -> tuple[Tensor | None, bool]:
     """The loss under fixed draws, and whether the collate function, NumPy or `random` drew."""
+    try:
+        with saved_tensors_hooks(lambda _: None, _dropped):  # With its activations it could need more than a step does.
+            return _evaluated(caller, samples, seed, mode)
+    except RuntimeError:  # The loss takes a gradient of its own, or is at fault.
+        return _evaluated(caller, samples, seed, mode)
+
+
+def _dropped(_: None) -> Tensor:
+    raise RuntimeError("This call kept nothing for a backward pass.")
+
+
+def _evaluated(caller: Caller, samples: list[Any], seed: int, mode: Any) -> tuple[Tensor | None, bool]:
     with caller.calling():
         torch.manual_seed(seed), np.random.seed(seed), random.seed(seed)
         generators = GeneratorStates()
@@ -119,11 +133,14 @@ class _Checksums(_torch.DispatchMode):
         first = result[0] if isinstance(result, tuple) and result else result
         skipped = op.is_view or "empty" in op.name() or type(first) is not Tensor or first.layout != torch.strided
         if not skipped and first.is_floating_point():
-            values = first.detach().flatten().nan_to_num(0, 0, 0).cpu().double()
-            terms = values * torch.arange(len(values), dtype=torch.float64, device="cpu").mul_(0.731).sin_().add_(2)
+            total = squares = torch.zeros((), dtype=torch.float64, device="cpu")
+            for number, piece in enumerate(first.detach().flatten().split(_PIECE)):
+                places = torch.arange(len(piece), dtype=torch.float64, device="cpu").add_(number * _PIECE)
+                terms = places.mul_(0.731).sin_().add_(2).mul_(piece.cpu().nan_to_num(0, 0, 0))
+                total, squares = total + terms.sum(), squares + terms.dot(terms)
             scaled = any(isinstance(each, Tensor) and each.numel() == 1 for each in args)
             self._counts[op] += 1
-            facts = terms.sum(), terms.norm(), first.dtype, first.numel(), scaled, f"{op} at {users_line()}"
+            facts = total, squares.sqrt(), first.dtype, first.numel(), scaled, f"{op} at {users_line()}"
             self.results[op, self._counts[op]] = facts
         return result
 

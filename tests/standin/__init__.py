@@ -1,8 +1,8 @@
 """A stand-in for a CUDA device, on a CPU build of torch. Call `install` before torch is imported.
 
 Its tensors report `cuda:0`, so the CUDA branches of torch, Lightning and this package run, backward runs on a device
-thread, and mixing devices raises. It counts launches and waits. The arithmetic is the CPU's, so it shows nothing about
-TF32, streams, cuDNN's recurrent kernels or speed.
+thread, and mixing devices raises. It counts launches and waits. The arithmetic is the CPU's, with TF32's rounding
+on request, so it shows nothing about streams, cuDNN's own kernels or speed.
 
 `device.cpp` registers the device, `cuda.py` fills in `torch.cuda`, `kernels.py` has the operations that only CUDA has,
 and `nccl.py` imitates a second rank.
@@ -65,7 +65,7 @@ def _built():
 
 
 def variable(name):
-    """The counters `launches`, `waits` and `uploads`, or the switch `no_float64`. Read and set its `.value`."""
+    """The counters `launches`, `waits` and `uploads`, or the switches `no_float64` and `tf32`. Use its `.value`."""
     return ctypes.c_int64.in_dll(library, name)
 
 
