@@ -190,7 +190,8 @@ def test_the_noise_can_follow_a_schedule_which_starts_with_the_next_whole_step()
     model.on_before_optimizer_step = lambda _: deviations.append(model.unused.grad.std().item())
     schedule = LambdaCallback(on_train_batch_end=double)
     trainer(dp, schedule, max_steps=2, accumulate_grad_batches=2).fit(model, loader(rows(16)))
-    assert deviations == pytest.approx([0.5 / 8, 4 * 0.5 / 8], rel=0.03)
+    # The share of the noisy logs makes the noise 1% larger.
+    assert deviations == pytest.approx([1.01 * 0.5 / 8, 1.01 * 4 * 0.5 / 8], rel=0.03)
     assert dp.report().entries == ((0.5, 1.0, 1), (0.5, 4.0, 1))
 
 

@@ -56,7 +56,7 @@ def test_each_rank_adds_its_own_noise_and_all_release_the_same_sum_on_the_grid(s
     assert not (noise * 2**11).frac().any() and not (torch.tensor(counts[:-2]) * 2**6).frac().any()
     assert 3 < torch.tensor(counts[:-2]).std() < 12
     for piece in noise.chunk(6):
-        assert piece.std() == pytest.approx(1.01 / 6, rel=0.05)
+        assert piece.std() == pytest.approx(1.02 / 6, rel=0.05)  # 1% each for the counts and the noisy logs
     # No stretch of one rank's noise comes again in another's.
     overlaps = torch.fft.irfft(torch.fft.rfft(noise).abs().square()) / noise.square().sum()
     assert overlaps[1:].abs().max() < 0.04

@@ -90,7 +90,8 @@ def test_the_noise_has_its_size_on_empty_draws_too():
     )
     for draw, _ in zip(ours, range(3), strict=False):
         draw.backward(lambda batch: calls.append(ours.steps) or squared_error(net, batch))
-        assert net.unused.grad.std().item() == pytest.approx(3.0 * 0.5 / 0.01, rel=0.03)
+        # The share of the noisy logs makes the noise 1% larger.
+        assert net.unused.grad.std().item() == pytest.approx(1.01 * 3.0 * 0.5 / 0.01, rel=0.03)
     assert ours.steps == 3 and calls == [0, 1, 2]  # A side effect does not show that the draw was empty.
 
 
