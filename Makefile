@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# With bytecode on disk, each process that a test starts need not compile the package again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2
 
 # What runs a second time, on a GPU or on the stand-in for one.
 DEVICE_TESTS := tests/device tests/gradients/test_models.py tests/gradients/test_half_precision.py \
@@ -8,7 +10,7 @@ DEVICE_TESTS := tests/device tests/gradients/test_models.py tests/gradients/test
 	tests/privacy/test_noise.py tests/plugin/test_private.py tests/plugin/test_ragged.py \
 	tests/gradients/test_engine.py::test_on_cuda
 
-.PHONY: demo lint check test test-device gpu-check check-package docs benchmark
+.PHONY: demo lint check test test-quick test-device gpu-check check-package docs benchmark
 
 demo: $(VENV)/.runtime
 	$(BIN)/lightning-persample
@@ -18,15 +20,19 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-check: lint
-	$(BIN)/pytest -n 2 -m "not slow and not hub"
+# Side by side, as mypy uses one core, and so does the start of pytest.
+check: $(VENV)/.dev
+	$(MAKE) -j 2 lint test-quick
 
-test: lint
-	$(BIN)/pytest -n 2
-	$(MAKE) test-device
+test: $(VENV)/.dev
+	$(MAKE) -j 2 lint test-device
+	$(PYTEST)
+
+test-quick: $(VENV)/.dev
+	$(PYTEST) -m "not slow and not hub" --two-cases
 
 test-device: $(VENV)/.dev
-	TEST_DEVICE=cuda $(BIN)/pytest -n 2 -rs $(DEVICE_TESTS)
+	TEST_DEVICE=cuda $(PYTEST) -rs $(DEVICE_TESTS)
 
 gpu-check: $(VENV)/.dev
 	.ci/gpu-check $(BIN)/python $(DEVICE_TESTS)

@@ -2,17 +2,18 @@
 
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import matplotlib.image
 import pytest
 
+from tests import warm
+
 
 @pytest.mark.slow
 def test_the_benchmark_writes_a_table_and_a_chart(tmp_path):
     options = ["--only", "targets", "speed", "--workloads", "cnn", "--rounds", "1", "--out", tmp_path]
-    command = [sys.executable, "-m", "benchmarks", *options]
+    command = [warm.python(), "-m", "benchmarks", *options]
     result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stderr
     table = (tmp_path / "results.md").read_text(encoding="utf-8")

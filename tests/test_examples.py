@@ -7,7 +7,6 @@ import csv
 import re
 import runpy
 import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +14,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from transformers import AutoConfig
 
+from tests import warm
 from tests.gradients.test_pretrained import download
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -22,7 +22,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 def run(name, *arguments):
     """Returns what the example printed, and what it logged."""
-    command = [sys.executable, EXAMPLES / f"{name}.py", *arguments, "--quick"]
+    command = [warm.python(), EXAMPLES / f"{name}.py", *arguments, "--quick"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
     assert "slower loop" not in done.stderr

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 
 from lightning_persample.cli import main
 
@@ -21,8 +22,13 @@ class Outcome:
 
 
 @pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs the command in this process, which saves the seconds that importing torch takes."""
+def command(monkeypatch, capsys, request):
+    """Runs the command in this process, which saves the seconds that importing torch takes.
+
+    Figures are built, but rendered only for a test that also asks for `drawn`: that is a third of a job's time.
+    """
+    if "drawn" not in request.fixturenames:
+        monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
     monkeypatch.setattr(sys, "path", list(sys.path))
     # Hydra closes every log handler, and the one of absl would close the stream that pytest captures into.
     monkeypatch.setattr(logging, "shutdown", lambda handlers: None)

@@ -17,6 +17,7 @@ import torch
 from filelock import FileLock
 from omegaconf import OmegaConf
 
+from tests import warm
 from tests.cli.test_sweep import composed
 from tests.released.runs import COMMAND
 
@@ -38,7 +39,7 @@ def refused(run, *named):
 @pytest.mark.slow
 def test_stopped_at_random_moments_it_resumes_and_has_recorded_all_that_it_released(own):
     quick = ["metric=null", "privacy.statistics='off'", "trainer.limit_train_batches=2", "trainer.limit_val_batches=0"]
-    program = [sys.executable, Path(__file__).with_name("kills.py"), "30", *own, *quick]
+    program = [warm.python(), Path(__file__).with_name("kills.py"), "30", *own, *quick]
     # Where there is one, a temporary folder on another file system.
     elsewhere = {"TMPDIR": "/dev/shm"} if os.access("/dev/shm", os.W_OK) else {}
     done = subprocess.run(

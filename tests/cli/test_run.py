@@ -22,7 +22,7 @@ def weights(folder):
     return torch.cat([tensor.flatten() for tensor in state.values()])
 
 
-def test_with_no_arguments_it_trains_the_digits_privately(command):
+def test_with_no_arguments_it_trains_the_digits_privately(command, drawn):
     del os.environ["WANDB_MODE"]
     os.environ["WANDB_BASE_URL"] = "http://127.0.0.1:9"  # were the default ever to go online
     run = command()
@@ -51,7 +51,7 @@ def test_with_no_arguments_it_trains_the_digits_privately(command):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
-def test_every_experiment_runs(command, experiment):
+def test_every_experiment_runs(command, drawn, experiment):
     run = command(f"experiment={experiment}", "trainer.max_steps=3", "trainer.limit_val_batches=1", "logger=csv")
     summary = run.json()
     assert run.status == 0 and summary["steps"] == 3 and summary["method"] == "graph"
@@ -105,7 +105,7 @@ def test_the_secret_seed_repeats_a_run_through_a_resume_and_is_stored_nowhere(co
 
 
 @pytest.mark.slow
-def test_a_failed_run_records_what_it_spent_and_resumes_within_its_target(command, own):
+def test_a_failed_run_records_what_it_spent_and_resumes_within_its_target(command, own, drawn):
     arguments = [*own, "trainer.max_epochs=2", "privacy.noise_multiplier=null", "privacy.target_epsilon=2"]
     broken = command(*arguments, "model.fail_at=6")
     assert broken.status == 1 and "Traceback" in broken.err

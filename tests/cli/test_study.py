@@ -6,7 +6,6 @@ import math
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -24,6 +23,7 @@ from lightning_persample.cli._search_space import SearchSpace
 from lightning_persample.privacy.accounting._entry import Entry
 from lightning_persample.privacy.study import _selection
 from lightning_persample.privacy.study._filter import ORDERS
+from tests import warm
 from tests.study.oracles import epsilon_of, multiplier_of
 from tests.tracking.offline import read_run
 
@@ -131,7 +131,7 @@ def test_settings_are_drawn_independently_from_every_kind_of_sweep():
 
 
 @pytest.mark.slow
-def test_the_private_sweeper_releases_the_winner_and_nothing_of_the_others(command, own, trials):
+def test_the_private_sweeper_releases_the_winner_and_nothing_of_the_others(command, own, drawn, trials):
     run = command("-m", *own, PRIVATE, "logger=wandb", "model.lr=interval(0.001,0.3)", "privacy.noise_multiplier=2,3")
     sweep, winner = run.json("sweep.json"), min(trials, key=lambda trial: trial.summary["val/error"])
     assert run.status == 0 and len(trials) == 4, run.err
@@ -194,7 +194,7 @@ def test_a_search_that_cannot_be_private_is_refused_before_any_trial(command, ow
 def test_a_killed_search_leaves_its_cost_and_no_trial(own, tmp_path):
     (temporary := tmp_path / "temporary").mkdir()
     arguments = [
-        sys.executable,
+        warm.python(),
         "-m",
         "lightning_persample",
         "-m",

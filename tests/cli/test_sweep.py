@@ -2,7 +2,6 @@ import csv
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +9,7 @@ import torch
 from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
 from dp_accounting.pld import PLDAccountant
 
+from tests import warm
 from tests.tracking.offline import read_run, read_runs
 
 
@@ -22,7 +22,7 @@ def composed(jobs):
 
 
 def in_a_process(*arguments):
-    command = [sys.executable, "-m", "lightning_persample", *arguments]
+    command = [warm.python(), "-m", "lightning_persample", *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=600)
 
 
@@ -42,7 +42,7 @@ def test_a_sweep_over_epsilon(command, drawn):
 
 
 @pytest.mark.slow
-def test_failed_jobs_lose_no_results_and_their_steps_count(command, own):
+def test_failed_jobs_lose_no_results_and_their_steps_count(command, own, drawn):
     run = command("-m", *own, "++model.fail_at=2,null", "model.batch_norm=true,false")
     sweep = run.json("sweep.json")
     outcomes = [(job["status"], job["steps"]) for job in sweep["jobs"]]
@@ -80,7 +80,7 @@ def test_optuna_goes_on_after_a_failed_job(command, own, direction):
 
 
 @pytest.mark.slow
-def test_one_job_without_noise_voids_the_sweeps_guarantee(command, own):
+def test_one_job_without_noise_voids_the_sweeps_guarantee(command, own, drawn):
     run = command(
         "-m",
         "--config-dir",

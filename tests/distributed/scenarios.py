@@ -1,7 +1,6 @@
 """What runs on every rank. `SCENARIOS[ranks]` holds them by name, and those of three ranks resume those of two."""
 
 import copy
-import ctypes
 import math
 from functools import partial
 from pathlib import Path
@@ -28,6 +27,7 @@ from lightning_persample import (
     PrivacyReport,
     PrivateTraining,
 )
+from tests import heap
 from tests.distributed.parts import (
     BOUND,
     Block,
@@ -312,12 +312,11 @@ def samples_that_mix():
 def no_rank_holds_the_whole_model(method):
     """Resident memory holds it all: the sum, the first check, gathered weights and the buffers of collectives."""
     assert_as_by_hand(Net(depth=1), EVEN, method=method)  # It imports what a step does.
-    libc = ctypes.CDLL(None)
-    libc.mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: from this size, what is freed goes back to the system.
+    heap.return_freed_memory(1 << 16)
     net = Net(width=384, depth=16)
     size = 4 * sum(parameter.numel() for parameter in net.parameters())
     private = training(shard(net), texts([2] * 8), method=method)
-    libc.malloc_trim(0)
+    heap.return_freed_memory(1 << 16)
     peak = start_counting(cuda=False)
     next(iter(private)).backward(partial(next_token, net))
     assert 0.2 < peak() / size < 0.8, peak() / size  # The rank's own part of the sum is a quarter.

@@ -3,12 +3,12 @@
 import json
 import os
 import subprocess
-import sys
 from functools import cache
 from pathlib import Path
 
 import pytest
 
+from tests import warm
 from tests.distributed.scenarios import SCENARIOS
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sharded")]
@@ -24,7 +24,7 @@ def launched(tmp_path_factory):
         if size == 3:  # They resume what two ranks saved.
             launch(2)
         output = subprocess.run(
-            [sys.executable, "-m", "tests.distributed.launch", str(size)],
+            [warm.python(), "-m", "tests.distributed.launch", str(size)],
             cwd=folder,
             env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])},
             stdout=subprocess.PIPE,

@@ -15,6 +15,7 @@ from trl import RewardTrainer
 from lightning_persample import DifferentialPrivacy, PrivacyBudget, PrivacyError, PrivacyReport
 from lightning_persample.cli import main
 from lightning_persample.huggingface import make_private
+from tests import warm
 from tests.huggingface.parts import by_hand, dpo, language_model, notes, plain, sft, weights
 from tests.huggingface.test_step import packed_by_person
 
@@ -237,7 +238,7 @@ def test_the_lightning_callback_says_what_to_call():
 def test_two_ranks_take_the_step_of_one(monkeypatch):
     bound, expected = by_hand(sft(language_model(lora=True)), [[0, 3], [1, 4], [2, 5]])
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    torchrun = [warm.python(), "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     place = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     subprocess.run([*torchrun, *place, "-m", "tests.huggingface.ranks", repr(bound)], check=True, timeout=900)
     first, second = (torch.load(f"rank{rank}.pt") for rank in range(2))

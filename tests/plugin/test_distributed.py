@@ -2,17 +2,18 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 import torch
-from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
+from tests import warm
 from tests.plugin.parts import Net, loader, private, rows, trainer
 from tests.plugin.ranks import SCENARIOS
 
@@ -21,16 +22,16 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
 
-def run(*commands, environments=None):
+def run(*commands, environments=None, python=None):
     """Runs the commands side by side. Returns their exit codes and output once every process of theirs is gone."""
     processes = [
         subprocess.Popen(
-            [sys.executable, *command],
+            [python or warm.python(), *command],
             env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            start_new_session=True,
+            preexec_fn=os.setpgrp,
         )
         for command, environment in zip(commands, environments or [{}] * len(commands), strict=True)
     ]
@@ -49,35 +50,38 @@ def script(names, devices, nodes=1, accelerator="cpu"):
     return ["-m", "tests.plugin.ranks", ",".join(names), str(devices), str(nodes), accelerator]
 
 
-def torchrun(*options):
-    return [
-        "-m",
-        "torch.distributed.run",
-        "--master-addr=127.0.0.1",
-        f"--master-port={find_free_network_port()}",
-        *options,
-    ]
+@contextmanager
+def reserved_port():
+    """Linux gives it to no other process meanwhile, yet lets the first rank listen on it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
-def two_torchrun_nodes(names):
-    launcher = torchrun("--nnodes=2")
-    return run(*[[*launcher, f"--node-rank={node}", *script(names, 1, 2)] for node in range(2)])
+def torchrun(names, devices, nodes):
+    with reserved_port() as port:
+        launcher = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        launcher += [f"--nproc-per-node={devices}", f"--nnodes={nodes}"]
+        return run(*[[*launcher, f"--node-rank={node}", *script(names, devices, nodes)] for node in range(nodes)])
 
 
 def two_slurm_nodes(names):
-    job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_NNODES": "2", "SLURM_JOB_NAME": "test"}
-    job |= {"SLURM_LOCALID": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}
-    tasks = [job | {"SLURM_PROCID": node, "SLURM_NODEID": node} for node in "01"]
-    return run(*[script(names, 1, 2)] * 2, environments=tasks)
+    with reserved_port() as port:
+        job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_NNODES": "2", "SLURM_JOB_NAME": "test"}
+        job |= {"SLURM_LOCALID": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        tasks = [job | {"SLURM_PROCID": node, "SLURM_NODEID": node} for node in "01"]
+        return run(*[script(names, 1, 2)] * 2, environments=tasks)
 
 
 # Each is its scenarios, the number of ranks that report, and a way to run some of them.
 LAUNCHES = {
-    "two": ("all", 2, lambda names: run(script(names, 2))),
+    # In new interpreters, which differ in their hash seeds and addresses.
+    "two": ("all", 2, lambda names: run(script(names, 2), python=sys.executable)),
     "three": ("all", 3, lambda names: run(script(names, 3))),
     "children": ("parent", 1, lambda names: run(script(names, 2))),
-    "torchrun": ("plain", 2, lambda names: run([*torchrun("--nproc-per-node=2"), *script(names, 2)])),
-    "nodes": ("updates", 2, two_torchrun_nodes),
+    "torchrun": ("plain", 2, lambda names: torchrun(names, 2, 1)),
+    "nodes": ("updates", 2, lambda names: torchrun(names, 1, 2)),
     "slurm": ("updates", 2, two_slurm_nodes),
     "nccl": ("updates", 2, lambda names: run(script(names, 2, accelerator="cuda"))),
 }

@@ -2,12 +2,12 @@
 
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from lightning_persample import PrivacyBudget, PrivacyError
+from tests import warm
 
 SCRIPT = """
 import json, pathlib
@@ -39,7 +39,7 @@ TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0
 @pytest.mark.parametrize("launcher", [[], TORCHRUN], ids=["lightning", "torchrun"])
 def test_releases_before_and_after_the_ranks_meet(launcher):
     Path("script.py").write_text(SCRIPT)
-    done = subprocess.run([sys.executable, *launcher, "script.py"], capture_output=True, text=True, timeout=600)
+    done = subprocess.run([warm.python(), *launcher, "script.py"], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     first, second = (json.loads(Path(f"{rank}.json").read_text()) for rank in range(2))
     assert first == second and [first[1], *first[3:]] == [True] * 3
