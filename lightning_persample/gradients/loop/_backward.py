@@ -18,23 +18,27 @@ from lightning_persample.model._stand_in import StandIn
 T = TypeVar("T")
 
 
-def gradient_of(loss: Tensor | None, parameters: dict[str, nn.Parameter], scale: float = 1.0) -> dict[str, Tensor]:
-    """`scale` times the gradient of a loss, for the parameters that it uses."""
+def gradient_of(
+    loss: Tensor | None, parameters: dict[str, nn.Parameter], scale: float = 1.0, *, keep: bool = True
+) -> dict[str, Tensor]:
+    """`scale` times the gradient of a loss, for the parameters that it uses.
+
+    `keep` keeps the graph, a part of which may be older than this call, and so serve every sample.
+    """
     if loss is None:
         return {}
     found: Any
     graph, ends = nodes_behind(loss), (loss, *parameters.values())
     with _with_sound_norm_kernels(loss, graph):
-        # The graph is kept, since a part of it may be older than this call, and so serve every sample.
         if has_custom_function(graph):
             # A custom Function may run a backward pass of its own, as reentrant checkpointing does, and the
             # parameters inside it are then reached only through `.grad`.
             with _grads_put_aside(parameters, graph):
-                torch.autograd.backward(loss, _seed(loss, scale), retain_graph=True)
+                torch.autograd.backward(loss, _seed(loss, scale), retain_graph=keep)
                 found = [parameter.grad for parameter in parameters.values()]
-        elif has_torch_function(ends):  # Edges in place of tensors keep a TorchFunctionMode on.
+        elif has_torch_function(ends) or not keep:  # Edges in place of tensors keep a TorchFunctionMode on.
             edges: list[Any] = list(map(get_gradient_edge, ends))
-            found = torch.autograd.grad(edges[0], edges[1:], _seed(loss, scale), retain_graph=True, allow_unused=True)
+            found = torch.autograd.grad(edges[0], edges[1:], _seed(loss, scale), retain_graph=keep, allow_unused=True)
         else:
             found = _torch.gradients_of(loss, _seed(loss, scale), ends[1:])
     return {
@@ -45,11 +49,16 @@ def gradient_of(loss: Tensor | None, parameters: dict[str, nn.Parameter], scale:
 
 
 def map_gradient(
-    loss: Tensor | None, parameters: dict[str, nn.Parameter], function: Callable[[str, Tensor], T], scale: float = 1.0
+    loss: Tensor | None,
+    parameters: dict[str, nn.Parameter],
+    function: Callable[[str, Tensor], T],
+    scale: float = 1.0,
+    *,
+    keep: bool = True,
 ) -> dict[str, T]:
     """`function(name, gradient)` for each parameter that the loss uses. A sharded model's are never held together."""
     if loss is None or not streams(parameters):
-        gradients = gradient_of(loss, parameters, scale)
+        gradients = gradient_of(loss, parameters, scale, keep=keep)
         return {name: function(name, gradients.pop(name)) for name in list(gradients)}
     results: dict[str, T] = {}
 
@@ -70,7 +79,7 @@ def map_gradient(
         stack.enter_context(_grads_put_aside(parameters, graph))
         for name, parameter in parameters.items():
             stack.enter_context(parameter.register_post_accumulate_grad_hook(partial(take, name)))
-        torch.autograd.backward(loss, _seed(loss, scale), retain_graph=True)
+        torch.autograd.backward(loss, _seed(loss, scale), retain_graph=keep)
     return results
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from lightning_persample.gradients.loop._lookups import refill
 from lightning_persample.gradients.loop._reach import MISSING
 
 CONTENTS: Any = ("contents",)
@@ -39,7 +40,7 @@ class Change:
     def write(self, value: Any) -> None:
         holder, key = self.holder, self.key
         if key is CONTENTS:
-            _refill(holder, value)
+            _overwrite(holder, value)
         elif isinstance(holder, dict):
             base: Any = OrderedDict if isinstance(holder, OrderedDict) else dict  # A subclass may check its writes.
             base.pop(holder, key, None) if value is MISSING else base.__setitem__(holder, key, value)
@@ -51,7 +52,7 @@ class Change:
             object.__setattr__(holder, key, value)
 
 
-def _refill(holder: Any, value: Any) -> None:
+def _overwrite(holder: Any, value: Any) -> None:
     if isinstance(holder, Tensor):
         # Through `.data`, so that a live graph which has saved this tensor stays valid.
         if (holder.shape, holder.dtype, holder.device) == (value.shape, value.dtype, value.device):
@@ -63,5 +64,4 @@ def _refill(holder: Any, value: Any) -> None:
     elif isinstance(holder, (array.array, bytearray)):
         holder[:] = array.array(getattr(holder, "typecode", "B"), value)
     else:
-        holder.clear()
-        (holder.update if isinstance(holder, set) else holder.extend)(value)
+        refill(holder, value)

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-_own = object.__getattribute__
+_own, _call = object.__getattribute__, methodcaller("__call__")
 
 
 class _Key(str):
@@ -140,7 +140,7 @@ class _Table:
             keys: Any = map(self._keys.get, plain, plain)
             values = map(self.stand_ins.get, plain, plain.values())
             self._hidden = dict(zip(keys, values, strict=True))
-            _refill(self._table, self._hidden)
+            refill(self._table, self._hidden)
 
     def give(self, name: str) -> None:
         key, stand_in = self._keys.pop(name, name), self.stand_ins.pop(name)
@@ -152,10 +152,10 @@ class _Table:
         if hidden is None:
             return
         if len(table) == len(hidden) and all(map(is_, chain(table, table.values()), chain(hidden, hidden.values()))):
-            return _refill(table, self.plain)
+            return refill(table, self.plain)
         entries = {key.name if type(key) is _Key else key: value for key, value in table.copy().items()}
         unused = {name: self.plain[name] for name, each in self.stand_ins.items() if entries.get(name) is each}
-        _refill(table, entries | unused)
+        refill(table, entries | unused)
 
 
 class _Class(_Table):
@@ -182,6 +182,7 @@ def _swap_modules(old: Collection[str], new: Collection[str]) -> None:
     sys.modules.update(zip(compress(new, there), map(sys.modules.pop, compress(old, there)), strict=True))
 
 
-def _refill(table: dict[str, Any], entries: dict[str, Any]) -> None:
-    """No Python runs in between, so no other thread finds the table empty."""
-    any(map(methodcaller("__call__"), (table.clear, partial(table.update, entries))))
+def refill(container: Any, contents: Any) -> None:
+    """No Python runs in between, so no other thread or signal handler finds the container empty."""
+    fill = container.update if isinstance(container, (dict, set)) else container.extend
+    any(map(_call, (container.clear, partial(fill, contents))))

@@ -207,7 +207,8 @@ class _Visit:
         if kind is ModuleType or issubclass(kind, type):
             return _is_users(self._packages, value.__name__ if kind is ModuleType else value.__module__)
         if kind is FunctionType:
-            return bool(value.__closure__) or id(value.__globals__) not in self._seen
+            holds = value.__closure__ or value.__defaults__ or value.__kwdefaults__ or vars(value)
+            return bool(holds) or id(value.__globals__) not in self._seen
         return kind is not Tensor or value.numel() > _FEW_ELEMENTS
 
     def _container(self, container: Any, kind: str | None) -> Iterable[Any] | None:
