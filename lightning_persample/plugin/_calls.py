@@ -46,7 +46,7 @@ class StepCalls:
 
     @cached_property
     def accumulation(self) -> Accumulation:
-        return Accumulation(self._trainer)
+        return Accumulation(self._trainer, takes_index=self._takes_index)
 
     def objective(self, collate_fn: Callable[[list[Any]], Any], loss: Callable[[Any], Any], *roots: Any) -> Objective:
         """For a ``loss`` that calls :meth:`call`. Its state includes the data module's, which has transfer hooks."""

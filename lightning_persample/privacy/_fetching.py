@@ -56,12 +56,9 @@ class Fetcher:
 
         `prepare` seeds the global generators secretly, and the dataset's own are seeded from those.
         """
-        if indices is not None and (self.plain or not indices):
-            if self._collates:
+        if self.plain or (indices is not None and not indices):
+            if self._collates or indices is None:  # With None, `read` may call the function in `group_by`.
                 prepare("collate")
-            return read()
-        if self.plain:
-            prepare("fetch")  # for a function in group_by
             return read()
         refuse(self._problems)
         self._fetches += 1

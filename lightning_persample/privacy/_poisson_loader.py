@@ -2,6 +2,7 @@
 
 import math
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -98,6 +99,7 @@ class PoissonLoader(OpenLoader):
         super().__init__(loader, split, _Epochs(self._epoch), collate_units=units, guard=fetcher, **options)
         self._randomness, self._noise_bytes = Randomness(budget.settings.seed, ranks.rank), noise_bytes
         self._asked: deque[DrawPosition] = deque()
+        self._reading: tuple[Any, ...] = ()
         group_by, given = budget.settings.group_by, budget.settings.expected_batch_size
         self.groups = None if group_by is None else self._groups(group_by, fetcher)
         self.sampler = self._sampler(given)
@@ -109,7 +111,8 @@ class PoissonLoader(OpenLoader):
 
     def __iter__(self) -> Iterator[LogicalBatch]:
         # A generator, because Lightning calls iter() before it has restored its position.
-        batches, ahead = self._batches, self._ahead = self._fetched(), deque[Any]()
+        batches, ahead = self._fetched(), deque[Any]()
+        self._reading = weakref.ref(batches), weakref.ref(ahead)  # The workers end when this iterator is dropped.
         while (batch := ahead.popleft() if ahead else next(batches, None)) is not None:
             yield batch
 
@@ -117,9 +120,10 @@ class PoissonLoader(OpenLoader):
         """Fetch the next few batches of the latest batch's draw, if they are small. They still come in their turn."""
         found, small = [batch], self._rows() <= _MICRO_BATCHES_IN_A_FETCH * self.max_count * self.batching.accumulation
         while small and not found[-1].tag.last and len(found) <= _MOST_BATCHES_AHEAD:
-            if len(self._ahead) < len(found):
-                self._ahead.append(next(self._batches))
-            if not isinstance(later := self._ahead[len(found) - 1], LogicalBatch):
+            batches, ahead = (each() for each in self._reading)
+            if len(ahead) < len(found):
+                ahead.append(next(batches))
+            if not isinstance(later := ahead[len(found) - 1], LogicalBatch):
                 break
             found.append(later)
         return found[1:]

@@ -26,8 +26,11 @@ from lightning_persample.privacy._padding import padding_rows
 from lightning_persample.privacy._poisson_loader import PoissonLoader
 from lightning_persample.privacy._side_effects import SideEffects, Varying, sort_out, varying_in
 
-Watch = Callable[[Callable[[], object]], bool]
-"""Makes the fixed call that it is given, and says whether that would be the same in the draw's later batches."""
+Watch = Callable[[Callable[[], bool]], bool]
+"""Makes the fixed call that it is given, and says whether that would be the same in the draw's later batches.
+
+The call returns whether every sample takes the same path through the step.
+"""
 
 
 def alike(call: Callable[[], object]) -> bool:
@@ -90,7 +93,7 @@ class GradientSource:
         """Make the fixed call through `watch`, and give its result. Meanwhile, change nothing that the loss sees."""
         caller = Caller(objective, private=True)
         with _refusing(), self.runner.batch(caller):
-            yield watch(partial(self._rehearse, caller))
+            yield watch(lambda: not self._rehearse(caller).tape.answers and self.method == "graph")
 
     def gradients(self, batches: list[LogicalBatch], layout: dict[Hashable, int]) -> Iterator[MicroBatchGradients]:
         """Those of these units, a few at a time, each with its values for `layout`. Drop each before the next."""

@@ -1,5 +1,7 @@
 """Batches that share a draw run as even micro-batches, unless the step can tell them apart."""
 
+import multiprocessing
+
 import lightning as L
 import pytest
 import torch
@@ -66,7 +68,7 @@ class Telling(L.Callback):
 def caught(module, index):
     try:
         return 1 - 2 * index
-    except Exception:
+    except BaseException:
         return 1
 
 
@@ -88,6 +90,25 @@ def test_batches_that_differ_keep_their_own_loss(sign, callbacks):
     trainer(dp, *callbacks, accumulate_grad_batches=2).fit(model, loader(data, batch_size=32))
     assert (model.weight.abs() == 1 / 64).all() and 16 < (model.weight > 0).sum() < 48
     assert dp.report().method == "graph"
+
+
+def test_a_branch_that_uses_the_index_gets_its_own_batchs():
+    class Rare(Signed):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx if batch[0] > 1 else 0)
+
+    model, data = Rare(lambda module, index: 1 - 2 * index), list(range(64))
+    trainer(noiseless(data, max_grad_norm=1.0, seed=0), accumulate_grad_batches=2).fit(
+        model, loader(data, batch_size=32)
+    )
+    assert 16 < (model.weight > 0).sum() < 48
+
+
+@pytest.mark.slow
+def test_no_worker_outlives_a_fit_that_stops_within_an_epoch():
+    before, dp = set(multiprocessing.active_children()), private()
+    trainer(dp, accumulate_grad_batches=2).fit(Net(), loader(rows(64), num_workers=1))
+    assert set(multiprocessing.active_children()) <= before and dp.steps == 1
 
 
 def test_an_index_that_is_only_stored_is_a_real_one():

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from lightning_persample import PrivateTraining
+from lightning_persample import PerSampleEngine, PrivateTraining
 from lightning_persample.gradients.replay._replay import Replay
 from lightning_persample.gradients.replay._routines import MOST_COMPILED
 from tests.devices import DEVICE
-from tests.plugin.parts import Net, by_hand, loader, noiseless, pad, private, rows, trainer, weights
+from tests.plugin.parts import Counter, Net, by_hand, loader, noiseless, pad, private, rows, trainer, weights
 
 pytestmark = pytest.mark.filterwarnings("error:The step runs uncompiled")
 
@@ -51,7 +51,7 @@ class Deeper(Net):
     """Layers of one shape are stacked, and a filled stack has to be cut."""
 
     def __init__(self):
-        super().__init__(nn.Sequential(nn.Linear(6, 6), nn.LayerNorm(6), nn.Tanh(), nn.Linear(6, 6)))
+        super().__init__(nn.Sequential(nn.Linear(6, 6), nn.ELU(inplace=True), nn.LayerNorm(6), nn.Linear(6, 6)))
 
 
 class Text(Deeper):
@@ -161,6 +161,32 @@ def test_with_no_compiler_it_says_so_once_and_trains():
         found = trained(rows(), compile=True)
     assert sum("runs uncompiled" in str(each.message) for each in said) == (DEVICE == "cpu" or not torch.version.cuda)
     torch.testing.assert_close(found, trained(rows(), method="loop"))
+
+
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_constants_and_weights_keep_their_places_when_a_step_is_recorded_anew(compile, compiled):
+    class Weighted(Counter):
+        def training_step(self, batch):
+            if self.global_step % 4 == 3:
+                self.last_seen = self.global_step
+            errors = batch[0] * self.weight - 1
+            return (errors.square() * torch.tensor([1.0, 2.0, 3.0, 4.0], device=self.device)).mean()
+
+    options = dict(model=partial(Weighted, 4), expected_batch_size=12)
+    torch.testing.assert_close(trained(rows(), compile=compile, **options), trained(rows(), method="loop", **options))
+
+
+def test_a_listing_keeps_a_block_in_float32_under_autocast():
+    model, samples = nn.Linear(4, 3).to(DEVICE), list(torch.randn(6, 4, device=DEVICE))
+
+    def loss(x):
+        with torch.autocast(DEVICE, enabled=False):
+            return model(x).square().mean()
+
+    engine = PerSampleEngine(model, loss)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        first, _, third = (engine(samples).norms() for _ in range(3))
+    torch.testing.assert_close(third, first)
 
 
 def test_a_wrong_value_is_named():

@@ -269,7 +269,7 @@ class Rows(Form):
         return self.values.shape[0]
 
     def select(self, samples: slice) -> "Rows":
-        return Rows(self.indices[samples], self.values[samples], self.height)
+        return type(self)(self.indices[samples], self.values[samples], self.height)
 
     def dense(self) -> Tensor:
         return self._gathered(self.indices, self.height)

@@ -19,8 +19,7 @@ def compiled(function: Function, inputs: Sequence[Tensor], device: torch.device)
     """It is traced on tensors with no values, and compiled in its first call. On CUDA it runs as a CUDA graph, whose
     results the next call overwrites.
     """
-    with torch.no_grad():
-        graph = make_fx(lambda *tensors: function(*tensors), tracing_mode="fake")(*inputs)
+    graph = make_fx(lambda *tensors: function(*tensors), tracing_mode="fake")(*inputs)
     graph.graph.eliminate_dead_code()
     if len(graph.graph.nodes) > _MOST_NODES:
         raise RuntimeError(f"the step has more than {_MOST_NODES} operators")
@@ -30,7 +29,7 @@ def compiled(function: Function, inputs: Sequence[Tensor], device: torch.device)
 
     def run(*tensors: Tensor) -> Sequence[Tensor]:
         torch.compiler.cudagraph_mark_step_begin()
-        with torch.compiler.set_stance("default"), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with torch.compiler.set_stance("default"):
             return whole(*tensors)
 
     return run

@@ -23,7 +23,7 @@ def listed(function: Function, inputs: Sequence[Tensor]) -> tuple[Sequence[Tenso
 
     The listing keeps no tensor, and raises `RuntimeError` if one is not laid out as it was.
     """
-    lister = _Lister()
+    lister = _Lister(inputs)
     try:
         names = [lister.define(tensor) for tensor in inputs]
         with lister:
@@ -38,13 +38,14 @@ def listed(function: Function, inputs: Sequence[Tensor]) -> tuple[Sequence[Tenso
 class _Lister(_torch.DispatchMode):
     """Each memory is one variable. A view costs nothing until a kernel reads it, and is then taken from that."""
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.sound, self._switches = True, precision_switches()
         self.reserved: list[int] = []
         self.lines: list[tuple[str, list[str]]] = []
         self._variables: dict[int | None, tuple[str, _Layout, torch.dtype]] = {}
-        self._constants: dict[str, Any] = {"view": Tensor.as_strided, "moved": _moved}
+        given = [(tensor.shape, tensor.dtype) for tensor in inputs]
+        self._constants: dict[str, Any] = {"view": Tensor.as_strided, "moved": _moved, "given": given}
         self._used: list[str] = []
         self._checks: dict[str, str] = {}
 
@@ -52,7 +53,9 @@ class _Lister(_torch.DispatchMode):
         kwargs = kwargs or {}
         if op.is_view or not self.sound:
             result = op(*args, **kwargs)
-            self.sound &= all(_torch.storage_id(each) in self._variables or each.is_meta for each in _tensors(result))
+            self.sound &= all(
+                _torch.storage_id(each) in self._variables or each.is_meta for each in flat_results(result)
+            )
             return result
         written = [(tensor, _layout(tensor)) for tensor in _torch.written_tensors(op, args, kwargs)]
         given = [*map(self.text, args), *(f"**{{{name!r}: {self.text(value)}}}" for name, value in kwargs.items())]
@@ -61,7 +64,7 @@ class _Lister(_torch.DispatchMode):
         tensors = [each for each in results if isinstance(each, Tensor)]
         known = [_torch.storage_id(each) in self._variables or each.is_meta for each in tensors]
         self.sound &= all(each is None or isinstance(each, Tensor) for each in results)  # Python has read no value.
-        self.sound &= all(_layout(tensor) == before for tensor, before in written) and op is not _SET
+        self.sound &= all(_layout(tensor) == before for tensor, before in written)
         self.sound &= not ("mm" in op.name() or "conv" in op.name()) or precision_switches() == self._switches
         if written or not known or not all(known):
             self.sound &= bool(written) or not any(known)
@@ -109,19 +112,13 @@ class _Lister(_torch.DispatchMode):
         last = {name: place for place, (_, used) in enumerate(self.lines) for name in used}
         body, made = [f"def listing({', '.join(inputs)}):"], set(inputs)
         body += [self._checks[name] for name in inputs if name in self._checks]
+        body.append(f"if [(t.shape, t.dtype) for t in [{', '.join(inputs)}]] != given: moved()")
         for place, (line, used) in enumerate(self.lines):
             body += [line, *(self._checks[name] for name in self._checks.keys() & set(used) - made)]
             body += [f"del {name}" for name in dict.fromkeys(used) if last[name] == place]
             made.update(used)
         exec("\n ".join(body), self._constants)  # The text holds only names and integers that were made above.
         return self._constants.pop("listing")
-
-
-_SET = torch.ops.aten.set_.source_Storage
-
-
-def _tensors(result: Any) -> list[Tensor]:
-    return [result] if isinstance(result, Tensor) else result
 
 
 def _layout(tensor: Tensor) -> _Layout:

@@ -185,7 +185,7 @@ class Replay:
         fits = all(n == 1 or now == due for n, now, due in zip(shape, stack.stride(), strides, strict=True))
         if copy or not (fits and _torch.is_batched(value) and stack.storage_offset() == layout.offset):
             stack = stack.new_empty(stacks.size * size).as_strided(shape, strides, layout.offset).copy_(stack)
-        return stacks.each(stack.as_strided(shape, strides))
+        return stacks.each(stack if stack.stride() == strides else stack.as_strided(shape, strides))
 
     def _form(self, stacks: Stacks, name: str, values: list[Any]) -> Form:
         terms = self.program.terms[name]

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from lightning_persample import _torch
 from lightning_persample.gradients.forms._basic import Form
 from lightning_persample.gradients.forms._micro_batch import Groups, StackedGradients, grouped
+from lightning_persample.gradients.forms._precision import without_autocast
 from lightning_persample.gradients.replay._compiler import compiled
 from lightning_persample.gradients.replay._listing import Function, listed
 from lightning_persample.gradients.replay._program import Program
@@ -64,13 +65,14 @@ class Routines:
         parameters: dict[str, nn.Parameter],
         sizes: Sequence[int],
     ) -> Replayed | Diverged:
-        """As `replay.run`, compiled for the first of `sizes` that fits. That also explains what a routine fails on."""
+        """As `replay.run`, compiled for the first of `sizes` that fits. Where a routine fails, `replay` runs."""
         program, count = replay.program, len(positions)
         if not program.is_plain or any(map(_torch.has_own_dispatch, replay.outside.values())):
             return replay.run(count, inputs)
         size = next((min(each, program.most) for each in sizes if count <= each), None)
         size = None if self._broken or program.coupled else size
-        known, key = self._known.setdefault(program, _Known()), (size or count, size is not None, *parameters)
+        slots = sorted(replay.outside)  # A routine takes these tensors by position.
+        known, key = self._known.setdefault(program, _Known()), (size or count, size is not None, *slots, *parameters)
         routine = known.routines.get(key)
         if routine is None and known.first_batches.setdefault(key, self.batch) < self.batch:
             routine = _Routine() if self._has_room(replay, count, compiling=size is not None) else None
@@ -79,12 +81,13 @@ class Routines:
         if isinstance(sorted_out := replay.run(count, inputs, only_guards=True), Diverged):
             return sorted_out
         known.routines[key] = routine
-        tensors = [*replay.outside.values(), *(_filled(stack, size or count) for stack in inputs)]
+        tensors = [*map(replay.outside.__getitem__, slots), *(_filled(stack, size or count) for stack in inputs)]
         try:
-            if routine.function is None:
-                results = self._make(routine, replay, size or count, tensors, [*parameters], size is not None)
-            else:
-                results = routine.function(*tensors)
+            with torch.no_grad(), without_autocast(replay.device), without_autocast(torch.device("cpu")):
+                if routine.function is None:
+                    results = self._make(routine, replay, size or count, tensors, [*parameters], size is not None)
+                else:
+                    results = routine.function(*tensors)
         except (RuntimeError, IndexError):
             return replay.run(count, inputs)
         if routine.has_flag and results[-1]:
@@ -110,7 +113,7 @@ class Routines:
         self, routine: _Routine, replay: Replay, size: int, tensors: list[Tensor], names: list[str], compiling: bool
     ) -> Sequence[Tensor]:
         def whole(*given: Tensor) -> list[Tensor]:
-            outside = dict(zip(replay.outside, given, strict=False))
+            outside = dict(zip(sorted(replay.outside), given, strict=False))
             # Compiled code ends the process for an index that is too large, and wraps a negative one around.
             own = replace(
                 replay, outside=outside, settled=len(replay.program.answers), strays=[] if compiling else None
@@ -121,10 +124,8 @@ class Routines:
             groups = grouped(names, found.forms)
             routine.outline = _mapped((groups, found.outputs), lambda tensor: results.append(tensor) or _TENSOR)  # type: ignore[func-returns-value]
             routine.has_flag = bool(own.strays)
-            return [
-                *results,
-                *([torch.stack([each.to(own.device) for each in own.strays]).any()] if own.strays else []),
-            ]
+            flags = [each.to(own.device) for each in own.strays or ()]
+            return [*results, torch.stack(flags).any()] if flags else results
 
         if not compiling:
             results, listing, routine.lines = listed(whole, tensors)
@@ -135,7 +136,7 @@ class Routines:
             results = (function := compiled(whole, tensors, replay.device))(*tensors)
         except Exception as error:
             results = whole(*tensors)  # If a sample is at fault, this raises too.
-            self._broken, cause = True, str(error).strip().partition("\n")[0][:200]
+            self._broken, cause = True, " ".join(str(error).split())[:300]
             self._say(
                 "no compiler", f"The step runs uncompiled, as compiling it failed with {type(error).__name__}: {cause}"
             )
