@@ -79,7 +79,7 @@ new = tokenizer([note() for _ in range(16)], padding=True, return_tensors="pt").
 labels = new["input_ids"].masked_fill(new["attention_mask"] == 0, -100)
 with model.disable_adapter():
     untuned = model(**new, labels=labels).loss.exp()
-print(f"perplexity {model(**new, labels=labels).loss.exp():.1f}, from {untuned:.1f}")
+print(f"perplexity {model(**new, labels=labels).loss.exp():.2f}, from {untuned:.2f}")
 
 
 def collate(rows):
