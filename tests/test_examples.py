@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import hf_hub_download
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests import warm
 from tests.gradients.test_pretrained import download
@@ -128,7 +128,11 @@ def test_rare_class():
 @pytest.mark.hub
 @pytest.mark.parametrize("private", [True, False])
 def test_sharded_lm(private):
-    download(AutoConfig, "distilbert/distilgpt2")
+    """At full size this takes minutes. A local folder of the model's name comes before the hub, and has a small one."""
+    name = "distilbert/distilgpt2"
+    config, tokenizer = download(AutoConfig, name, n_layer=2, n_embd=48), download(AutoTokenizer, name)
+    AutoModelForCausalLM.from_config(config).save_pretrained(name)
+    tokenizer.save_pretrained(name)
     printed = run_privately("sharded_lm") if private else run("sharded_lm", "--no-privacy")[0]
     assert number("holds # of", printed) == 0.5
     assert number("perplexity #", printed) != number("perplexity .*, from #", printed)
