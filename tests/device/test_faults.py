@@ -136,12 +136,25 @@ def peaks_by_step(task, loader, *callbacks, **options):
     return peaks[:-1]
 
 
-@pytest.mark.parametrize(("method", "count"), [("auto", 2), ("auto", 4), ("loop", 4)])
+@pytest.mark.parametrize(("method", "count"), [("auto", 1), ("auto", 2), ("auto", 4), ("loop", 4)])
 def test_the_first_step_needs_little_more_memory_than_later_ones(method, count):
     loader = DataLoader(list(torch.randint(500, (count, 256))), count)
     task = Task(Decoder(), lambda net, ids: net(ids))
     first, later = peaks_by_step(task, loader, private(method=method), precision="bf16-mixed", max_steps=2)
     assert first <= 1.1 * later
+
+
+def test_a_recording_does_not_free_a_graph_that_is_older_than_it():
+    layer, samples = nn.Linear(5, 5, bias=False).cuda(), list(torch.randn(3, 5))
+    shared = layer.weight.tanh()
+    detached = shared.detach()
+
+    def loss(x):
+        return (x.cuda() @ detached @ shared).square().mean()
+
+    found = PerSampleEngine(layer, loss)(samples).materialize()["weight"]
+    expected = [torch.autograd.grad(loss(x[None]), layer.weight, retain_graph=True)[0] for x in samples]
+    torch.testing.assert_close(found, torch.stack(expected))
 
 
 # TF32

@@ -71,6 +71,8 @@ class Recorder(_torch.DispatchMode):
         self.float_reads: dict[float, tuple[int, str]] = {}
         """By the answer that Python got, each float's slot and the user's line."""
         self.python_in_backward = self.wrote_outside = False
+        self.older_graph = False
+        """Whether an operand may belong to a graph from before this call, which must outlast its backward pass."""
         self.failure: Exception | None = None
         """What an operator has raised on the made-up values. The step may have caught it."""
         self.shared_reads = 0
@@ -296,6 +298,7 @@ class Recorder(_torch.DispatchMode):
             memories.append(seen[2])
             return seen[1]
         memories.append(memory := self._memory(tensor, outside=True))
+        self.older_graph |= memory.outside and tensor.grad_fn is not None
         number = memory.places.get(_place(tensor))
         if number is None:
             if not memory.outside:

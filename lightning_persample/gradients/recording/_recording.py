@@ -254,7 +254,9 @@ def _run_backward(
                 stack.enter_context(parameter.register_hook(partial(arrived, name)))
         # An ordinary backward pass runs without autocast.
         stack.enter_context(torch.autocast(caller.device.type, enabled=False))
-        map_gradient(loss, caller.parameters, partial(_measure, found) if measure else lambda *_: None, scale)
+        visit = partial(_measure, found) if measure else lambda *_: None
+        # Freeing the graph on the way keeps this call's memory to that of one replayed sample.
+        map_gradient(loss, caller.parameters, visit, scale, keep=found.python_in_backward or recorder.older_graph)
     found.gradients = gradients
     # A block that is computed again may make constants of its own, which only another backward pass can bring.
     found.python_in_backward |= any(number >= len(found.forward[2]) for number in found.tape.outside)
