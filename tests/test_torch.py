@@ -27,7 +27,7 @@ def test_every_name_is_tested_here():
 
 def test_the_tables_of_a_module():
     model = nn.Sequential(nn.BatchNorm1d(2), nn.InstanceNorm1d(2))
-    for each in model, torch.jit.script(model):
+    for each in model, *([torch.jit.script(model)] if hasattr(torch.jit, "script") else []):
         first, _ = each.children()
         assert [name for name, _ in _torch.parameters_of(first).items()] == ["weight", "bias"]
         assert "running_mean" in dict(_torch.buffers_of(first).items())

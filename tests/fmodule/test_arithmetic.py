@@ -106,7 +106,10 @@ def test_layouts_infinities_complex_weights_and_numpy_scalars():
         lambda: nn.GRU(3, 3),
         lambda: nn.utils.weight_norm(nn.Linear(3, 3)),
         lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)),
-        lambda: torch.jit.script(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))),
+        pytest.param(
+            lambda: torch.jit.script(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has dropped TorchScript"),
+        ),
     ],
     ids=["recurrent", "hooked", "parametrized", "scripted"],
 )

@@ -478,6 +478,7 @@ class Centring(nn.Module):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has dropped TorchScript")
 def test_torchscript_is_recorded_too():
     def body(*first):
         return lambda: torch.jit.script(nn.Sequential(*first, nn.Linear(WIDTH, 16), nn.Tanh()))

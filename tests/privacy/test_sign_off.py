@@ -63,6 +63,7 @@ def test_other_objects_in_a_checkpoint_are_neither_needed_nor_built():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has dropped TorchScript")
 def test_a_torchscript_program_is_not_loaded():
     torch.jit.trace(mlp(), torch.zeros(1, 5)).save("program.pt")
     with pytest.raises(PrivacyError, match="not a checkpoint: it is a TorchScript program"):

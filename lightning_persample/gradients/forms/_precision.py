@@ -42,17 +42,16 @@ def squared_norms(rows: Tensor) -> Tensor:
     return total if whole == rows.shape[1] else total + squared_norms(rows[:, whole:])
 
 
-# From torch 2.9, each kind of operation has its own switch for the precision of float32 products. The older, broader
-# switches remain, and torch raises when one is read while the two sets disagree. So both are always set together.
+# Each kind of operation has its own switch for the precision of float32 products. Torch's older, broader switches
+# remain, and it raises when one is read while the two sets disagree. So both are always set together.
 _backends: Any = torch.backends
-_HAS_SWITCHES = hasattr(_backends.cudnn, "conv")
-_MATMUL_SWITCHES = [_backends.cuda.matmul, _backends.mkldnn.matmul] if _HAS_SWITCHES else []
-_CUDNN_SWITCHES = [_backends.cudnn.conv, _backends.cudnn.rnn] if _HAS_SWITCHES else []
-_MKLDNN_SWITCHES = [_backends.mkldnn.conv] if _HAS_SWITCHES else []
+_MATMUL_SWITCHES = [_backends.cuda.matmul, _backends.mkldnn.matmul]
+_CUDNN_SWITCHES = [_backends.cudnn.conv, _backends.cudnn.rnn]
+_MKLDNN_SWITCHES = [_backends.mkldnn.conv]
 
 
 def _lowered(switches: list[Any]) -> bool:
-    return not _HAS_SWITCHES or any(switch.fp32_precision not in ("ieee", "none") for switch in switches)
+    return any(switch.fp32_precision not in ("ieee", "none") for switch in switches)
 
 
 def precision_switches() -> list[str]:

@@ -23,8 +23,8 @@ _FLOAT16_EXPONENT = 15  # Numbers below 2**15 cannot overflow float16 when they 
 
 @cache
 def _has_float32_results() -> bool:
-    """From torch 2.8, CUDA multiplies half-precision matrices into a float32 one."""
-    return "dtype" in torch.ops.aten.bmm.overloads() and _torch.has_cuda_kernel("aten::bmm.dtype")
+    """Whether this build multiplies half-precision matrices into a float32 one."""
+    return _torch.has_cuda_kernel("aten::bmm.dtype")
 
 
 @cache
