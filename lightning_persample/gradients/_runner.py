@@ -289,9 +289,9 @@ class Runner:
             part, one = self._loop.streamed(*singles[0], scale)
             reported: Sequence[Any] = [one]
         else:
-            each, reported = zip(
-                *(self._loop.gradient(batches, rows, scale) for _, batches, rows in singles), strict=True
-            )
+            with self._caller.state.in_a_row():
+                found = [self._loop.gradient(batches, rows, scale) for _, batches, rows in singles]
+            each, reported = zip(*found, strict=True)
             if len(each) == 1:
                 part = LoopGradient(positions[0], parameters, each[0])
             else:

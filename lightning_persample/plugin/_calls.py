@@ -84,7 +84,9 @@ class StepCalls:
     def _on_device(self, batch: Any) -> Any:
         trainer = self._trainer
         if not self.has_transfer_hooks():  # Lightning's own way there takes longer than a small unit's forward pass.
-            return move_data_to_device(trainer.precision_plugin.convert_input(batch), trainer.strategy.root_device)
+            batch, device = trainer.precision_plugin.convert_input(batch), trainer.strategy.root_device
+            there = type(batch) is tuple and all(type(each) is Tensor and each.device == device for each in batch)
+            return batch if there else move_data_to_device(batch, device)
         self._own_transfer = True
         try:
             return _lightning.to_device(trainer, batch)

@@ -137,19 +137,22 @@ WAYS = {
 
 @pytest.mark.parametrize("way", WAYS)
 def test_state_that_only_real_items_reach_is_put_back(way, monkeypatch):
+    """The first writer finds the state unknown, and the second comes after calls that changed nothing."""
+
     def step(m, x, y, names):
-        if names[0] != "real":
+        if names[0] not in ("reads", "writes"):
             return m.head.bias.sum()
         seen.append(float((kept := WAYS[way](m))[0]))
-        kept[0] = 1.0
+        if names[0] == "writes":
+            kept[0] = 1.0
         return m.head.bias.sum()
 
     seen, module, far = Seen(), ModuleType("hiding_place"), Holder()
-    module.kept = [0.0]
+    module.kept, names = [0.0], ["idle", "idle", "writes", "reads", "idle", "writes", "reads"]
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.setattr(KeptState, "judge", lambda *_: None)
     model = Model(step, holder=Holder, twin=Holder, deep=lambda: nested(80), local=threading.local)
-    model.data, model.loader = Items([(x, y, "real") for x, y in ROWS[:3]]), DataLoader(Items(ROWS))
+    model.data, model.loader = Items([(*ROWS[0], name) for name in names]), DataLoader(Items(ROWS))
     model.long, model.numbers = SimpleNamespace(values=[0.0] * 2000), array.array("d", [0])
     model.objects, model.weak = np.array([[0.0], None], dtype=object), weakref.ref(far)
     model.large, model.small = torch.zeros(2**21 + 1, device="cpu"), torch.zeros(2, device="cpu")
@@ -157,10 +160,10 @@ def test_state_that_only_real_items_reach_is_put_back(way, monkeypatch):
     model.memory = memoryview(bytearray(8)).cast("d")
     singleton(), model.holder.cached()
     model.on_train_start = lambda: model.trainer.progress_bar_metrics.update(kept=[0.0])
-    fitter = trainer(private(expected_batch_size=3, method="loop"), Keeps(), max_steps=2)
+    fitter = trainer(private(expected_batch_size=7, method="loop"), Keeps(), max_steps=2)
     fitter.strategy.precision_plugin.kept = 0.0
-    fitter.fit(model, DataLoader(model.data, 3))
-    assert seen.all() == [0.0] * 6
+    fitter.fit(model, DataLoader(model.data, 7))
+    assert seen.all() == [0.0] * 8
 
 
 class Seen:

@@ -19,12 +19,13 @@ def collate_units(
             batches.append(collate(collate_fn, samples[rows.start : rows.stop]))
         positions.append(list(rows))
 
-    for span in spans_of([1] * len(samples) if sizes is None or singly else sizes):
-        try:
-            add(span)
-        except RuntimeError:
-            if len({shapes(samples[row]) for row in span}) == 1:
-                raise
-            for row in span:
-                add(range(row, row + 1))
+    with state.in_a_row():
+        for span in spans_of([1] * len(samples) if sizes is None or singly else sizes):
+            try:
+                add(span)
+            except RuntimeError:
+                if len({shapes(samples[row]) for row in span}) == 1:
+                    raise
+                for row in span:
+                    add(range(row, row + 1))
     return positions, batches

@@ -26,6 +26,8 @@ _RECORDS = {"__warningregistry__", "__slotnames__", "__annotations__"}  # Python
 _TENSOR_ATTRIBUTES = ("grad", "requires_grad")
 _tensor_attributes = attrgetter(*_TENSOR_ATTRIBUTES)
 
+Mark = tuple[list[int], list[Any]]
+
 
 class Snapshot:
     """For each call: `begin`, then `changes`, then `put_back_tensors`."""
@@ -48,6 +50,7 @@ class Snapshot:
         self._arrays = [(each, each.copy(), each.tobytes()) for each in found.arrays if each.size <= LARGEST_ARRAY]
         self._copies: dict[bool, tuple[list[Tensor], dict[Any, Any]]] = {}
         self._moved: list[tuple[Tensor, Tensor]] = []
+        self.begin(None)
 
     @cached_property
     def is_small(self) -> bool:
@@ -66,14 +69,15 @@ class Snapshot:
         self._versions = list(map(_torch.version_of, self._copied[0]))
         self._misses = [cached.cache_info().misses for cached in self._caches]
 
-    def changes(self, written: Set[int | None]) -> list[Change]:
-        """All changes, given the storages that operators were seen to write to. Only tensors are left to put back."""
+    def changes(self, written: Set[int | None], *, marked: bool) -> list[Change]:
+        """All changes, given the storages that operators were seen to write to. Only tensors are left to put back.
+
+        `marked` says that the caller has found the state at its mark.
+        """
         for cached, before in zip(self._caches, self._misses, strict=True):
             if cached.cache_info().misses != before:
                 cached.cache_clear()
-        now = chain(chain.from_iterable(self._views), self._single_values())
-        same = list(map(len, self._views)) == self._lengths and all(map(is_, now, self._items))
-        found = [] if same else self._undo_holders()
+        found = [] if marked or self.is_at((self._lengths, self._items)) else self._undo_holders()
         rest: list[Change] = []
         for holder in filter(None, self._empty):
             rest += _differences(holder, {}) if isinstance(holder, dict) else [_refilled(holder, [])]
@@ -82,6 +86,14 @@ class Snapshot:
                 rest += _differences(holder, kept) if isinstance(holder, dict) else [_refilled(holder, list(kept))]
         rest += [Change(a, CONTENTS, kept, a.copy()) for a, kept, data in self._arrays if a.tobytes() != data]
         return self._changes_in_tensors(written) + found + _undone(rest)
+
+    def mark(self) -> Mark | None:
+        """The containers, slots and gradients as they are now. None if some container is too large for that."""
+        return None if self._large else (list(map(len, self._views)), list(self._look()))
+
+    def is_at(self, mark: Mark) -> bool:
+        """This runs after every call, so it loops in C."""
+        return list(map(len, self._views)) == mark[0] and all(map(is_, self._look(), mark[1]))
 
     def put_back_tensors(self) -> None:
         if self._moved:
@@ -99,6 +111,9 @@ class Snapshot:
         self._kept = list(map(_copy, self._holders))
         views = [view for each in self._kept for view in _views(each)]
         self._lengths, self._items = list(map(len, views)), [*chain.from_iterable(views), *self._values]
+
+    def _look(self) -> Iterator[Any]:
+        return chain(chain.from_iterable(self._views), self._single_values())
 
     def _single_values(self) -> Iterator[Any]:
         return chain(chain.from_iterable(map(_tensor_attributes, self._leaves)), starmap(read_slot, self._slots))

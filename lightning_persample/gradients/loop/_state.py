@@ -3,6 +3,7 @@
 It looks at the write and not at its effect, so no rare value gets past it.
 """
 
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -16,7 +17,7 @@ from lightning_persample import _torch
 from lightning_persample._errors import PrivacyError
 from lightning_persample.gradients.loop._changes import CONTENTS, Change
 from lightning_persample.gradients.loop._reach import Reach, Walk, read_slot
-from lightning_persample.gradients.loop._snapshot import LARGEST_ARRAY, Snapshot, is_plain
+from lightning_persample.gradients.loop._snapshot import LARGEST_ARRAY, Mark, Snapshot, is_plain
 from lightning_persample.model._generators import SeedWatch, read_generator, reseed_generator, write_generator
 
 AroundMetrics = Callable[[list[Any], int], AbstractContextManager[Any]]
@@ -39,6 +40,9 @@ class State:
         self._first_generators = self._generators.copy()
         self._written: list[tuple[Tensor, Tensor]] = []
         self._names: dict[Any, str] = {}
+        self._following, self._in_a_row = ExitStack(), False
+        self._mark: Mark | None = None  # How the state looks while lookups are followed, if they still are.
+        self._begin: Callable[[Reach, Snapshot], None] | None = None
         self.drew = False
         """Whether the latest call drew from a generator of its own."""
 
@@ -52,8 +56,9 @@ class State:
         the code's generators go on from where they are.
         """
         changes, secret, first = list[Change](), self._secret and real, not self._snapshots
-        locked: list[Any] = []
+        locked, imported = list[Any](), len(sys.modules)
         if len(self._snapshots) != 1:
+            self._stop_following()
             self._snapshots = [Snapshot(self.reach)]
         if secret and self._seeds is None:
             self._seeds = SeedWatch()
@@ -73,20 +78,21 @@ class State:
             if found.metrics and metrics is not None:
                 stack.enter_context(metrics(found.metrics, len(self.reach.metrics) - len(found.metrics)))
 
-        def on_found(found: Reach) -> None:
-            states = list(map(read_generator, found.generators))
-            self._generators += states
-            self._first_generators += states
-            self._snapshots.append(Snapshot(found))
-            begin(found, self._snapshots[-1])
-
         try:
-            with self._walk.following(on_found), ExitStack() as stack:
+            with ExitStack() as stack:
+                self._begin = begin
+                if self._mark is None:
+                    self._following.enter_context(self._walk.following(self._on_found))
+                    self._mark = self._snapshots[0].mark() if self._in_a_row and real else None
                 begin(self.reach, self._snapshots[0])
                 if watch:
                     stack.enter_context(_WriteWatch(self))
                 yield changes
         finally:
+            self._begin = None
+            nothing_new = len(self._snapshots) == 1 and len(sys.modules) == imported
+            if not (real and nothing_new and self._mark and self._snapshots[0].is_at(self._mark)):
+                self._stop_following()
             for array in sorted(locked, key=lambda array: array.base is not None):
                 array.flags.writeable = True
             self._undo(changes, keep_draws=real and not self._secret)
@@ -99,6 +105,16 @@ class State:
                 )
         if real and self._seeds is not None:
             self._seeds.undo_any_seed()
+
+    @contextmanager
+    def in_a_row(self) -> Iterator[None]:
+        """Real calls in this block follow lookups without a break, for as long as they change no container."""
+        self._in_a_row = True
+        try:
+            yield
+        finally:
+            self._in_a_row = False
+            self._stop_following()
 
     @contextmanager
     def generators_put_back(self) -> Iterator[None]:
@@ -142,18 +158,32 @@ class State:
                 return self._name(Change(holder, name, None, None)) if named else str(name)
         return f"a {type(change.holder).__name__}"
 
+    def _on_found(self, found: Reach) -> None:
+        states, snapshot = list(map(read_generator, found.generators)), Snapshot(found)
+        self._generators += states
+        self._first_generators += states
+        self._snapshots.append(snapshot)
+        if self._begin is not None:
+            self._begin(found, snapshot)
+
+    def _stop_following(self) -> None:
+        self._mark = None
+        self._following.close()
+
     def _undo(self, changes: list[Change], *, keep_draws: bool) -> None:
         written, self._written = self._written, []
         storages = {_torch.storage_id(alias) for alias, _ in written}
         # A later snapshot may show memory that the call had changed by then, so the first one has the last word.
         for snapshot in reversed(self._snapshots):
-            changes[:0] = snapshot.changes(storages)
+            changes[:0] = snapshot.changes(storages, marked=self._mark is not None)
         for snapshot in self._snapshots[:0:-1]:
             snapshot.put_back_tensors()
         for alias, kept in reversed(written):
             with torch.inference_mode(alias.is_inference()):
                 alias.data.copy_(kept)
         self._snapshots[0].put_back_tensors()
+        if changes:
+            self._stop_following()
         now = list(map(read_generator, self.reach.generators))
         self.drew = now != self._generators
         if keep_draws:
