@@ -15,6 +15,8 @@ from lightning_persample.gradients.replay._routines import MOST_COMPILED
 from tests.devices import DEVICE
 from tests.plugin.parts import Counter, Net, by_hand, loader, noiseless, pad, private, rows, trainer, weights
 
+STAND_IN = DEVICE != "cpu" and torch.version.cuda is None
+needs_a_compiler = pytest.mark.skipif(STAND_IN, reason="torch.compile does not know the stand-in device.")
 pytestmark = pytest.mark.filterwarnings("error:The step runs uncompiled")
 
 
@@ -28,7 +30,7 @@ def compiled(monkeypatch, request):
             return real(function, **settings)
         calls.append(0)
         how = {"options": options} if getattr(request, "param", None) == "inductor" else {"backend": "aot_eager"}
-        whole = real(function, **how, **settings)
+        whole = function if STAND_IN else real(function, **how, **settings)
         return partial(counted, len(calls) - 1, whole)
 
     def counted(number, whole, *tensors):
@@ -69,7 +71,7 @@ def texts(*lengths):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(DEVICE != "cpu" and torch.version.cuda is None, reason="The stand-in has no compiler.")
+@needs_a_compiler
 @pytest.mark.parametrize("compiled", ["inductor"], indirect=True)
 def test_the_real_compiler_gives_the_same_step(compiled):
     data, options = texts(3, 5, 9, 2, 14, 7), dict(model=Text, collate=pad, steps=3)
@@ -121,6 +123,7 @@ def test_a_sample_that_is_not_finite_adds_nothing_and_spoils_no_other(compile, c
 
 
 @pytest.mark.slow
+@needs_a_compiler
 @pytest.mark.parametrize("whole", [False, True])
 def test_it_follows_the_model(whole, compiled):
     model, data = Net(), rows()
