@@ -8,7 +8,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2
 DEVICE_TESTS := tests/device tests/gradients/test_models.py tests/gradients/test_half_precision.py \
 	tests/gradients/test_replay.py tests/privacy/test_sensitivity.py tests/privacy/test_clipping.py \
 	tests/privacy/test_noise.py tests/plugin/test_private.py tests/plugin/test_ragged.py \
-	tests/gradients/test_engine.py::test_on_cuda
+	tests/plugin/test_compile.py tests/gradients/test_engine.py::test_on_cuda
 
 .PHONY: demo lint check test test-quick test-device gpu-check check-package docs benchmark
 

@@ -79,6 +79,15 @@ def updates():
             assert sum(call.args[0].numel() > 1 for call in all_reduce.call_args_list) + reduce_scatter.call_count == 2
 
 
+def compiled():
+    model, data, real = built(), rows(), torch.compile
+    expected = by_hand(model, data, 0.5, steps=3)
+    with mock.patch.object(torch, "compile", side_effect=lambda graph, **_: real(graph, backend="aot_eager")) as spy:
+        trainer(noiseless(data, compile=True), max_steps=3).fit(model, loader(data))
+    torch.testing.assert_close(weights(model), expected)
+    assert spy.call_count == 1
+
+
 def order():
     model, steps = Counter(4 * world() + 1), []
     model.on_before_optimizer_step = lambda _: steps.append(model.weight.grad.nonzero().flatten().tolist())
@@ -558,6 +567,7 @@ def failed_children():
 SCENARIOS = {
     "all": [
         updates,
+        compiled,
         order,
         clipping_modes,
         noise,
