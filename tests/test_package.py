@@ -38,12 +38,12 @@ plugin.observer privacy privacy.accounting privacy.bands privacy.reporting priva
 PUBLIC |= {f".{folder}": "" for folder in FOLDERS.split()}
 ARGUMENTS = {
     "DifferentialPrivacy": "delta max_grad_norm target_epsilon noise_multiplier clipping clipping_quantile "
-    "expected_batch_size total_steps micro_batch_size method statistics secure_noise seed continues "
+    "expected_batch_size total_steps micro_batch_size method compile statistics secure_noise seed continues "
     "group_by unit bands noise_schedule budget share validation_share validation_group_by validation_bounds",
     "PerSampleEngine": "model loss_fn collate_fn method",
     "PerSampleGradients": "every_n_steps grad_sample method",
 }
-ARGUMENTS["PrivateTraining"] = "model loader epochs micro_batch_size method continues privacy"
+ARGUMENTS["PrivateTraining"] = "model loader epochs micro_batch_size method compile continues privacy"
 EVERYWHERE = {"_errors", "torch", "numpy", "_torch", "_patch"}
 MAY_IMPORT = {
     "model": set(),
