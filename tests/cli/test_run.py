@@ -22,6 +22,7 @@ def weights(folder):
     return torch.cat([tensor.flatten() for tensor in state.values()])
 
 
+@pytest.mark.slow
 def test_with_no_arguments_it_trains_the_digits_privately(command, drawn):
     del os.environ["WANDB_MODE"]
     os.environ["WANDB_BASE_URL"] = "http://127.0.0.1:9"  # were the default ever to go online
@@ -68,7 +69,6 @@ def test_privacy_can_be_turned_off(command):
     assert list(run.folder.glob("tensorboard/events.*"))
 
 
-@pytest.mark.slow
 def test_away_from_a_terminal_it_writes_a_line_an_epoch(command, own):
     run = command(*own, "trainer.max_epochs=2", "trainer.enable_progress_bar=true", "metric=null", "~seed")
     assert re.findall(r"^Epoch (\d): step (\d), epsilon=\d", run.out, re.MULTILINE) == [("0", "4"), ("1", "8")]

@@ -55,6 +55,7 @@ def test_experts_behind_a_grouped_product():
     assert_matches(engine(case.samples), truth(case), 1e-4)
 
 
+@pytest.mark.slow
 def test_many_samples_that_are_routed_in_many_ways():
     case = ALL["routed_experts"]()
     case.samples = [(torch.randn(4, 5), i % 3) for i in range(24)]

@@ -3,6 +3,7 @@ import pytest
 from tests.gradients.random_programs import outcome
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("first", range(0, 100, 20))
 def test_a_random_program_is_replayed_exactly(first):

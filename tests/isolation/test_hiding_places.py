@@ -186,6 +186,7 @@ def test_ragged_text_that_padding_could_spoil(step, warned):
     assert ("padding changes" in found.warned) == warned and "writes to" not in found.warned
 
 
+@pytest.mark.slow
 def test_earlier_draws_do_not_decide_whether_a_unit_is_padded():
     def step(m, ids, y):  # Padding matters from the second step on, as behind a weight that starts at zero.
         gate = torch.tensor(float(m.global_step), device=ids.device)
