@@ -72,7 +72,8 @@ class KeptState:
             self._remarks.say(
                 repr(sorted(named)),
                 f"The step writes to {some(sorted(named))} from its samples. Epsilon would not cover that, so it is "
-                "put back after each call. Scalars that the step logs, returns or appends to a list get noisy means.",
+                "put back after each call. Scalars that the step logs, returns or appends to a list get noisy means. "
+                "If it is another thread that writes there, let it use a queue.Queue, which is left alone.",
             )
 
     def try_outliers(self, caller: Caller, example: Any) -> None:

@@ -10,6 +10,7 @@ import queue
 import sys
 import threading
 import tracemalloc
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -175,6 +176,52 @@ class Seen:
 
     def all(self):
         return [self.queue.get() for _ in range(self.queue.qsize())]
+
+
+def test_a_module_that_a_real_item_is_the_first_to_import_keeps_nothing_of_it(tmp_path, monkeypatch):
+    def step(m, x, y, names):
+        if names[0] == "real":
+            import late_package.part
+
+            seen.append(late_package.part.kept[0])
+            late_package.part.kept[0] = 1.0
+        return m.head.bias.sum()
+
+    (package := tmp_path / "late_package").mkdir()
+    (package / "__init__.py").touch()
+    (package / "part.py").write_text("kept = [0.0]")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(KeptState, "judge", lambda *_: None)
+    seen = Seen()
+    fit(step, [(x, y, "real") for x, y in ROWS[:4]], steps=2)
+    assert seen.all() == [0.0] * 8
+    del sys.modules["late_package"], sys.modules["late_package.part"]
+
+
+def test_a_value_from_a_listed_name_takes_arithmetic_and_the_steps_warning_filter_ends_with_it():
+    def step(m, x, y):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ImportWarning, lineno=7)
+            (factor,) = ((1 + 2 * getattr(m, name))[0] for name in vars(m) if name[:3] == "big")
+        return float(factor) / 3 * F.cross_entropy(m(x), y)
+
+    model = Model(step, big=lambda: np.ones(2**18 + 1))
+    trainer(private(expected_batch_size=12), max_steps=1).fit(model, DataLoader(ROWS, 12))
+    assert not any(each[-1] == 7 for each in warnings.filters)
+
+
+def test_engines_in_two_threads_leave_the_globals_as_they_were():
+    def train(model):
+        run = PrivateTraining(
+            model, DataLoader(ROWS, 12), noise_multiplier=1, max_grad_norm=1, delta=1e-5, method="loop"
+        )
+        for _ in range(4):
+            next(iter(run)).backward(lambda batch: F.cross_entropy(model(batch[0]), batch[1]) + KEPT[0])
+
+    before = dict(globals())
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(train, [nn.Linear(8, 2), nn.Linear(8, 2)]))
+    assert all(type(key) is str and before.get(key, value) is value for key, value in globals().items())
 
 
 def test_a_context_variable_that_stays_set_is_refused():

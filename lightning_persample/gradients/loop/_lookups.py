@@ -5,6 +5,8 @@ key of each value that has not been used yet is an equal string whose `__eq__` r
 the real value. Code that goes through `vars(self).values()` looks up no key, and gets stand-ins that report any use.
 """
 
+import operator
+import os
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -17,6 +19,12 @@ from typing import Any
 import torch
 
 _own, _call = object.__getattribute__, methodcaller("__call__")
+
+ONE_AT_A_TIME = RLock()
+"""Held while state is walked, hidden or put back. Fits in two threads share the script's globals."""
+if hasattr(os, "register_at_fork"):
+    _release = ONE_AT_A_TIME.release
+    os.register_at_fork(before=ONE_AT_A_TIME.acquire, after_in_parent=_release, after_in_child=_release)
 
 
 class _Key(str):
@@ -67,11 +75,19 @@ def behind(stand_in: StandIn) -> Any:
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: getattr(behind(self), name)(*args, **kwargs)
+    if (binary := getattr(operator, f"__{name[1:]}__", None)) and name[0] == "r":
+        return lambda self, other: binary(other, behind(self))
+    if function := getattr(operator, f"__{name}__", None):
+        return lambda self, *args, **kwargs: function(behind(self), *args, **kwargs)
+    return lambda self, *args, **kwargs: getattr(behind(self), f"__{name}__")(*args, **kwargs)
 
 
-for _name in "call iter next reversed contains getitem setitem delitem setattr delattr eq hash repr".split():
-    setattr(StandIn, f"__{_name}__", _forwarded(f"__{_name}__"))
+for _name in (
+    *"call iter next reversed contains getitem setitem delitem setattr delattr enter exit hash repr str format".split(),
+    *"eq ne lt le gt ge neg abs invert float".split(),
+    *(side + each for each in "add sub mul truediv floordiv mod pow matmul and or".split() for side in ("", "r", "i")),
+):
+    setattr(StandIn, f"__{_name}__", _forwarded(_name))
 
 
 class Lookups:
@@ -97,17 +113,26 @@ class Lookups:
             return
         if len(modules) != len(self._modules):
             self._modules = {name: _key(name, self._use_module) for name in modules}
-        try:
-            _swap_modules(self._modules, self._modules.values())
+        with ONE_AT_A_TIME:
+            try:
+                with self._lock:  # Another thread's lookup waits until it can be answered.
+                    _swap_modules(self._modules, self._modules.values())
+                    for table in self._tables:
+                        table.hide()
+                    self._on_use = on_use
+                yield
+            finally:
+                try:
+                    self._show()
+                except BaseException:  # Ctrl-C must not leave stand-ins in a notebook's globals.
+                    self._show()
+                    raise
+
+    def _show(self) -> None:
+        with self._lock:
+            self._on_use = None
             for table in self._tables:
-                table.hide()
-            self._on_use = on_use
-            yield
-        finally:
-            with self._lock:
-                self._on_use = None
-                for table in self._tables:
-                    table.show()
+                table.show()
             _swap_modules(self._modules.values(), self._modules)
 
     def _use(self, table: "_Table", name: str) -> Any:
@@ -148,14 +173,16 @@ class _Table:
             self._table[key] = self._hidden[key] = self.plain[name]
 
     def show(self) -> None:
-        table, hidden, self._hidden = self._table, self._hidden, None
+        table, hidden = self._table, self._hidden
         if hidden is None:
             return
         if len(table) == len(hidden) and all(map(is_, chain(table, table.values()), chain(hidden, hidden.values()))):
-            return refill(table, self.plain)
-        entries = {key.name if type(key) is _Key else key: value for key, value in table.copy().items()}
-        unused = {name: self.plain[name] for name, each in self.stand_ins.items() if entries.get(name) is each}
-        refill(table, entries | unused)
+            refill(table, self.plain)
+        else:
+            entries = {key.name if type(key) is _Key else key: value for key, value in table.copy().items()}
+            unused = {name: self.plain[name] for name, each in self.stand_ins.items() if entries.get(name) is each}
+            refill(table, entries | unused)
+        self._hidden = None
 
 
 class _Class(_Table):

@@ -38,7 +38,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 
 from lightning_persample import _torch
-from lightning_persample.gradients.loop._lookups import Lookups, StandIn, behind
+from lightning_persample.gradients.loop._lookups import ONE_AT_A_TIME, Lookups, StandIn, behind
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 _GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
@@ -95,7 +95,8 @@ class Walk:
         roots = list(roots)
         self._packages = frozenset(filter(None, map(_package_of_root, roots))) - _NEVER_USERS
         self._seen = {id(each): each for each in without if not isinstance(each, Dataset)}
-        self.found = _Visit(self._packages, self._seen).run(roots)
+        with ONE_AT_A_TIME:
+            self.found = _Visit(self._packages, self._seen).run(roots)
         self._lookups = Lookups()
         self._wait(self.found)
 
@@ -109,7 +110,11 @@ class Walk:
                     on_found(more)
                 self._wait(more)
 
-        return self._lookups.reported(follow, _users_modules(self._packages, len(sys.modules)))
+        return self._lookups.reported(follow, self.modules())
+
+    def modules(self) -> list[str]:
+        """The names of the user's own modules that have been imported."""
+        return _users_modules(self._packages, len(sys.modules))
 
     def _wait(self, found: Reach) -> None:
         for each in found.waiting:
@@ -146,7 +151,7 @@ def _is_installed(module: str) -> bool:
 
 @lru_cache(16)
 def _users_modules(packages: frozenset[str], imported_so_far: int) -> list[str]:
-    return [name for name in list(sys.modules) if type(name) is str and _is_users(packages, name)]
+    return [name for name in map(str.__str__, list(sys.modules)) if _is_users(packages, name)]
 
 
 class _Visit:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Set
 from functools import cached_property
 from itertools import chain, product, starmap
 from operator import attrgetter, is_
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -218,5 +219,6 @@ def _refilled(holder: Any, before: list[Any]) -> Change:
 def _differences(holder: Any, before: dict[Any, Any]) -> list[Change]:
     now = _copy(holder)
     keys = [key for key in before | now if before.get(key, MISSING) is not now.get(key, MISSING)]
-    keys = [key for key in keys if key not in _RECORDS]
+    imports = isinstance(holder, dict) and "__path__" in now  # An import binds a submodule in its package only once.
+    keys = [key for key in keys if key not in _RECORDS and not (imports and type(now.get(key)) is ModuleType)]
     return [Change(holder, key, before.get(key, MISSING), now.get(key, MISSING)) for key in keys]

@@ -3,6 +3,7 @@
 It looks at the write and not at its effect, so no rare value gets past it.
 """
 
+import importlib
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,7 @@ from torch import Tensor
 from lightning_persample import _torch
 from lightning_persample._errors import PrivacyError
 from lightning_persample.gradients.loop._changes import CONTENTS, Change
+from lightning_persample.gradients.loop._lookups import ONE_AT_A_TIME
 from lightning_persample.gradients.loop._reach import Reach, Walk, read_slot
 from lightning_persample.gradients.loop._snapshot import LARGEST_ARRAY, Mark, Snapshot, is_plain
 from lightning_persample.model._generators import SeedWatch, read_generator, reseed_generator, write_generator
@@ -55,8 +57,12 @@ class State:
         `watched` says that the caller's own dispatch mode calls `before_write`. After a `real` call without privacy,
         the code's generators go on from where they are.
         """
+        with ONE_AT_A_TIME:
+            yield from self._call(watched, real, metrics)
+
+    def _call(self, watched: bool, real: bool, metrics: AroundMetrics | None) -> Iterator[list[Change]]:
         changes, secret, first = list[Change](), self._secret and real, not self._snapshots
-        locked, imported = list[Any](), len(sys.modules)
+        locked, imported, modules = list[Any](), len(sys.modules), self._walk.modules()
         if len(self._snapshots) != 1:
             self._stop_following()
             self._snapshots = [Snapshot(self.reach)]
@@ -68,7 +74,6 @@ class State:
         def begin(found: Reach, snapshot: Snapshot) -> None:
             snapshot.begin(None if watched else not watch)
             if large := [each for each in found.arrays if each.size > LARGEST_ARRAY and each.flags.writeable]:
-                stack.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", "The given NumPy array is not writable")
                 for array in large:
                     array.flags.writeable = False
@@ -103,8 +108,19 @@ class State:
                     "which cannot be put back, so what a sample gets depends on the samples before it. Take the item "
                     "between steps, as in on_train_batch_start, or choose it with torch.randint."
                 )
+        if secret and len(sys.modules) != imported:
+            self._import_again([name for name in self._walk.modules() if name not in modules])
         if real and self._seeds is not None:
             self._seeds.undo_any_seed()
+
+    def _import_again(self, names: list[str]) -> None:
+        """What a call has written to a module that it was the first to import cannot be told from the import's own."""
+        sources = [name for name in names if str(vars(sys.modules[name]).get("__file__")).endswith(".py")]
+        for name in sources:
+            del sys.modules[name]
+        for name in sources:
+            importlib.import_module(name)
+            self._snapshots = []
 
     @contextmanager
     def in_a_row(self) -> Iterator[None]:
