@@ -61,14 +61,14 @@ class SeedWatch:
     """Keeps a seed that one call sets from deciding the draws of later ones. Make it once the generators are secret."""
 
     def __init__(self) -> None:
-        self._source = np.random.default_rng(torch.randint(2**32, (8,), device="cpu").tolist())
+        self.source = secret_source()
         self._look_ahead(_AHEAD)
 
     def undo_any_seed(self) -> None:
         """For NumPy and `random` a seed cannot be told from a draw, so either brings new secret states."""
         if self._draw() != (expected := self._expected.pop()):
-            torch.manual_seed(int(self._source.integers(2**63)))  # This reaches the accelerators too.
-            reseed_global_generators(self._source.integers(2**32, size=GLOBAL_WORDS, dtype=np.uint32))
+            torch.manual_seed(int(self.source.integers(2**63)))  # This reaches the accelerators too.
+            reseed_global_generators(self.source.integers(2**32, size=GLOBAL_WORDS, dtype=np.uint32))
             expected = None
         if expected is None or not self._expected:
             self._look_ahead(1 if expected is None else _AHEAD)
@@ -123,9 +123,14 @@ def write_generator(generator: Any, state: bytes) -> None:
         (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(pickle.loads(state))
 
 
-def reseed_generator(generator: Any) -> None:
-    """Seed it from torch's global generator, which is secret in private training."""
-    words = torch.randint(2**32, (8,), device="cpu").tolist()
+def secret_source() -> np.random.Generator:
+    """Seeded from torch's global generator, which is secret in private training."""
+    return np.random.default_rng(torch.randint(2**32, (8,), device="cpu").tolist())
+
+
+def reseed_generator(generator: Any, source: np.random.Generator) -> None:
+    """It draws nothing from the global generators, which the user's code may have seeded, or may rewind."""
+    words = source.integers(2**32, size=8).tolist()
     if isinstance(generator, torch.Generator):
         generator.manual_seed(words[0] << 31 | words[1] >> 1)
     elif isinstance(generator, np.random.Generator):

@@ -21,7 +21,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from lightning_persample.data._digest import digest
 from lightning_persample.gradients.loop._changes import CONTENTS, Change
 from lightning_persample.gradients.loop._reach import MISSING, Reach, Walk
-from lightning_persample.model._generators import reseed_generator
+from lightning_persample.model._generators import reseed_generator, secret_source
 from lightning_persample.privacy._dataset_state import Snapshot, iterators_in, state_of
 from lightning_persample.privacy._errors import refuse, some
 
@@ -89,7 +89,6 @@ class Fetcher:
         if not self.plain:
             torch.default_generator.manual_seed(seed)
             self._reseed()
-            torch.default_generator.manual_seed(seed)  # However many generators have been found so far.
             np.random.seed(seed % 2**32)
             random.seed(seed)
         known = len(self._state.generators)
@@ -97,16 +96,18 @@ class Fetcher:
             item = dataset.__getitems__([index]) if getattr(dataset, "__getitems__", None) else dataset[index]
         return digest(item) if len(self._state.generators) == known else self.view(index, seed, dataset)
 
-    def _reseed(self, found: Reach | None = None) -> None:
-        for generator in (found or self._state).generators:
-            reseed_generator(generator)
+    def _reseed(self) -> None:
+        self._source = secret_source()
+        for generator in self._state.generators:
+            reseed_generator(generator, self._source)
 
     def _following(self) -> AbstractContextManager[None]:
         """A global joins the dataset's state when a fetch first uses it."""
 
         def on_found(found: Reach) -> None:
             self._snapshot.add(found)
-            self._reseed(found)
+            for generator in found.generators:
+                reseed_generator(generator, self._source)
 
         return nullcontext() if self._walk is None else self._walk.following(on_found)
 

@@ -32,7 +32,9 @@ from tests.isolation.steps import Model, by_hand, fit, rows
 from tests.plugin.parts import private, trainer
 
 ROWS = rows(count=12)
-KEPT = [0.0]
+KEPT, _buffers, __cache__ = [0.0], [0.0], [0.0]
+ARRAY = np.zeros(5000)
+TENSOR = torch.from_numpy(ARRAY)
 
 
 class Items(Dataset):
@@ -92,6 +94,11 @@ def under_a_transform(m):
     return found[0]
 
 
+def write_and_look(_, place, value):
+    ARRAY[place] = value
+    return TENSOR
+
+
 def rebinding(owner, name):
     """Its first item is that attribute."""
     methods = {
@@ -108,6 +115,11 @@ WAYS = {
     "all attributes": lambda m: next(each for each in vars(m).values() if type(m.twin) is each.__class__).kept,
     "all globals": lambda m: next(value for name, value in globals().items() if name.endswith("EPT")),
     "a copy of the attributes": lambda m: copy.copy(m).holder.kept,
+    "a global with the name of a layer's table": lambda m: _buffers,
+    "a global with a special name": lambda m: __cache__,
+    "an array, and then a tensor on its memory": lambda m: type(
+        "Both", (), {"__getitem__": lambda *_: ARRAY[0], "__setitem__": write_and_look}
+    )(),
     "a special name": lambda m: rebinding(m, "__kept__"),
     "an import": imported_late,
     "importlib": lambda m: importlib.import_module("hiding" + "_place".lower()).kept,
@@ -222,6 +234,28 @@ def test_engines_in_two_threads_leave_the_globals_as_they_were():
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(train, [nn.Linear(8, 2), nn.Linear(8, 2)]))
     assert all(type(key) is str and before.get(key, value) is value for key, value in globals().items())
+
+
+def test_a_datasets_long_containers_and_many_records_come_as_they_are():
+    def step(m, x, y):
+        assert type(m.data.weights) is list and type(copy.copy(m.records[-1]).values) is list
+        return F.cross_entropy(m(x), y)
+
+    found = fit(step, ROWS, data=lambda: Items([]), records=lambda: [SimpleNamespace(values=[1]) for _ in range(99)])
+    assert found.report.method == "graph"
+
+
+def test_a_generator_that_is_found_late_leaves_the_global_stream_alone():
+    def step(m, x, y, names):
+        before = torch.get_rng_state()
+        if names[0] == "real":
+            m.generator.random()
+            seen.append(torch.equal(before, torch.get_rng_state()))
+        return m.head.bias.sum()
+
+    seen = Seen()
+    fit(step, [(*ROWS[0], "real")] * 2, generator=np.random.default_rng)
+    assert seen.all() == [True, True]
 
 
 def test_a_context_variable_that_stays_set_is_refused():

@@ -44,6 +44,10 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dty
 _GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
 _CONTAINERS = frozenset({dict, OrderedDict, list, tuple, set, deque})
 _MODULE_TABLES = frozenset(vars(nn.Module()))
+_PYTHONS_OWN = frozenset(
+    "__builtins__ __loader__ __spec__ __warningregistry__ __annotations__ __dict__ __weakref__ __dataclass_fields__ "
+    "__dataclass_params__".split()
+)
 _CACHED_FUNCTION = type(lru_cache(int))
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _OURS = __name__.partition(".")[0]
@@ -132,8 +136,19 @@ def _is_large(value: Any) -> bool:
     return type(value) in _CONTAINERS and len(value) > LARGE
 
 
-def _is_special(name: str) -> bool:
-    return name[:2] == "__" == name[-2:]
+def _leads_on(value: Any) -> bool:
+    return _is_large(value) or (type(value).__dictoffset__ != 0 and not issubclass(type(value), Tensor))
+
+
+def _always(value: Any) -> bool:
+    return True
+
+
+def _is_items(value: Any, owner: Any) -> bool:
+    """Whether this is a long list with an entry for each item of a dataset."""
+    with suppress(Exception):  # The dataset may have no length.
+        return type(value) is list and len(value) > LARGE and isinstance(owner, Dataset) and len(value) == len(owner)  # type: ignore[arg-type]
+    return False
 
 
 def _package_of_root(root: Any) -> str | None:
@@ -179,7 +194,8 @@ class _Visit:
         self._objects += not own
         if isinstance(table, dict) and id(table) not in self._seen:
             self.found.owners[id(table)] = value
-            inside += self._table(table, waits or (not own and self._objects > _FEW_OBJECTS), type(value))
+            far = not own and self._objects > _FEW_OBJECTS
+            inside += self._table(table, _always if waits else _leads_on if far else _is_large, value)
         if not (own or waits) and items is _nothing:  # Part of it may be written in C, as a data frame's blocks are.
             held = gc.get_referents(value) if type(value) is not threading.local else []
             inside += held
@@ -191,19 +207,22 @@ class _Visit:
         self.found.slots += [(value, name) for name in slots]
         return inside + [read_slot(value, name) for name in slots]
 
-    def _table(self, table: dict[str, Any], waits: bool, kind: type = ModuleType) -> Iterable[Any]:
-        """The values to follow now. A module's weights and hooks never wait."""
+    def _table(self, table: dict[str, Any], waits: Callable[[Any], bool], owner: Any = None) -> Iterable[Any]:
+        """The values to follow now. Globals have no `owner`. A layer's weights and hooks never wait."""
         self._seen[id(table)] = table
         self.found.dicts.append(table)
-        names = [name for name in table if type(name) is str and name not in _MODULE_TABLES and not _is_special(name)]
-        large = [name for name in names if _is_large(table[name])]
-        waiting = dict.fromkeys(name for name in (names if waits else large) if self._can_wait(table[name]))
-        if waiting and type(table) is dict:
-            items = [name for name in large if name in waiting and issubclass(kind, Dataset)]
-            self.found.waiting.append((table, [*waiting], items))
-        elif kind is not ModuleType:
+        fixed = _PYTHONS_OWN if owner is None else _MODULE_TABLES
+        names = [name for name in table if name not in fixed and type(name) is str]
+        waiting = {name: table[name] for name in names if waits(table[name]) and self._can_wait(table[name])}
+        if type(table) is not dict:
             return table.values()
-        return [table[name] for name in (names if kind is ModuleType else table) if name not in waiting]
+        if waiting:
+            self.found.waiting.append(
+                (table, [*waiting], [name for name in waiting if _is_items(waiting[name], owner)])
+            )
+        elif owner is not None:
+            return table.values()
+        return [table[name] for name in (names if owner is None else table) if name not in waiting]
 
     def _can_wait(self, value: Any) -> bool:
         """False for what takes less time to follow than to hide."""
@@ -234,7 +253,7 @@ class _Visit:
         if not _is_users(self._packages, kind.__module__):
             return kind.__bases__
         self.found.classes.append(kind)
-        own = {name: value for name, value in vars(kind).items() if not _is_special(name) or callable(value)}
+        own = {name: value for name, value in vars(kind).items() if name not in _PYTHONS_OWN}
         if large := [name for name in own if _is_large(own[name])]:
             self.found.waiting.append((kind, large, []))
         return [*(own[name] for name in own if name not in large), *kind.__bases__, type(kind)]
@@ -249,12 +268,12 @@ class _Visit:
                 inside.append(read_slot(cell, "cell_contents"))
         if _is_users(self._packages, (scope := function.__globals__).get("__name__", "__main__")):
             inside += (function.__defaults__, function.__kwdefaults__, vars(function))
-            inside += self._table(scope, True) if id(scope) not in self._seen else ()
+            inside += self._table(scope, _always) if id(scope) not in self._seen else ()
         return inside
 
     def _module(self, module: ModuleType) -> Iterable[Any] | None:
         new = id(scope := vars(module)) not in self._seen
-        return self._table(scope, True) if new and _is_users(self._packages, scope.get("__name__")) else None
+        return self._table(scope, _always) if new and _is_users(self._packages, scope.get("__name__")) else None
 
     def _ours(self, value: Any) -> Iterable[Any]:
         self.found.ours.append(value)

@@ -31,7 +31,7 @@ Mark = tuple[list[int], list[Any]]
 
 
 class Snapshot:
-    """For each call: `begin`, then `changes`, then `put_back_tensors`."""
+    """For each call: `begin`, then `changes`, then `put_back_memory`."""
 
     def __init__(self, found: Reach) -> None:
         holders = [*found.dicts, *found.sequences]
@@ -71,7 +71,7 @@ class Snapshot:
         self._misses = [cached.cache_info().misses for cached in self._caches]
 
     def changes(self, written: Set[int | None], *, marked: bool) -> list[Change]:
-        """All changes, given the storages that operators were seen to write to. Only tensors are left to put back.
+        """All changes, given the storages that operators were seen to write to. Tensors and arrays stay so.
 
         `marked` says that the caller has found the state at its mark.
         """
@@ -85,8 +85,8 @@ class Snapshot:
         for holder, kept in self._large:
             if not _equal(holder, kept):
                 rest += _differences(holder, kept) if isinstance(holder, dict) else [_refilled(holder, list(kept))]
-        rest += [Change(a, CONTENTS, kept, a.copy()) for a, kept, data in self._arrays if a.tobytes() != data]
-        return self._changes_in_tensors(written) + found + _undone(rest)
+        arrays = [Change(a, CONTENTS, kept, a.copy()) for a, kept, data in self._arrays if a.tobytes() != data]
+        return self._changes_in_tensors(written) + found + _undone(rest) + arrays
 
     def mark(self) -> Mark | None:
         """The containers, slots and gradients as they are now. None if some container is too large for that."""
@@ -96,7 +96,10 @@ class Snapshot:
         """This runs after every call, so it loops in C."""
         return list(map(len, self._views)) == mark[0] and all(map(is_, self._look(), mark[1]))
 
-    def put_back_tensors(self) -> None:
+    def put_back_memory(self, *, arrays: bool) -> None:
+        for each, kept, data in self._arrays if arrays else ():
+            if each.tobytes() != data:
+                each[...] = kept
         if self._moved:
             for tensor, alias in self._moved:
                 tensor.data = alias

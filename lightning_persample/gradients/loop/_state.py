@@ -29,7 +29,7 @@ AroundMetrics = Callable[[list[Any], int], AbstractContextManager[Any]]
 class State:
     """What some code can reach, as it is now. It is valid until anything but a `call` changes it.
 
-    With `secret`, each call finds the code's own random generators seeded anew from torch's global one, and no
+    With `secret`, each call finds the code's own random generators seeded anew in secret, and no
     seed that an earlier call has set. A call that moves an iterator on is then refused.
     """
 
@@ -40,7 +40,7 @@ class State:
         self._seeds: SeedWatch | None = None
         self._generators = list(map(read_generator, self.reach.generators))
         self._first_generators = self._generators.copy()
-        self._written: list[tuple[Tensor, Tensor]] = []
+        self._written: list[tuple[int, Tensor, Tensor]] = []  # each with the number of snapshots so far
         self._names: dict[Any, str] = {}
         self._following, self._in_a_row = ExitStack(), False
         self._mark: Mark | None = None  # How the state looks while lookups are followed, if they still are.
@@ -79,7 +79,7 @@ class State:
                     array.flags.writeable = False
                 locked.extend(large)
             for generator in found.generators if secret else ():
-                reseed_generator(generator)
+                reseed_generator(generator, self._seeds.source)  # type: ignore[union-attr]
             if found.metrics and metrics is not None:
                 stack.enter_context(metrics(found.metrics, len(self.reach.metrics) - len(found.metrics)))
 
@@ -145,7 +145,7 @@ class State:
         """An operator is about to write to this tensor, which the call did not make."""
         if is_plain(tensor):
             alias = tensor.detach()
-            self._written.append((alias, alias.clone()))
+            self._written.append((len(self._snapshots), alias, alias.clone()))
 
     def holds(self, tensor: Tensor) -> bool:
         return any(_torch.storage_id(tensor) in snapshot.storages for snapshot in self._snapshots)
@@ -188,16 +188,17 @@ class State:
 
     def _undo(self, changes: list[Change], *, keep_draws: bool) -> None:
         written, self._written = self._written, []
-        storages = {_torch.storage_id(alias) for alias, _ in written}
-        # A later snapshot may show memory that the call had changed by then, so the first one has the last word.
-        for snapshot in reversed(self._snapshots):
+        storages = {_torch.storage_id(alias) for _, alias, _ in written}
+        snapshots = list(enumerate(self._snapshots, 1))[::-1]
+        for _, snapshot in snapshots:
             changes[:0] = snapshot.changes(storages, marked=self._mark is not None)
-        for snapshot in self._snapshots[:0:-1]:
-            snapshot.put_back_tensors()
-        for alias, kept in reversed(written):
-            with torch.inference_mode(alias.is_inference()):
-                alias.data.copy_(kept)
-        self._snapshots[0].put_back_tensors()
+        # A later copy may show memory that the call had changed by then, so all go back from the last to the first.
+        for count, snapshot in snapshots:
+            while written and written[-1][0] >= count:
+                _, alias, kept = written.pop()
+                with torch.inference_mode(alias.is_inference()):
+                    alias.data.copy_(kept)
+            snapshot.put_back_memory(arrays=bool(changes) or len(snapshots) > 1)
         if changes:
             self._stop_following()
         now = list(map(read_generator, self.reach.generators))
