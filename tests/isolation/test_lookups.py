@@ -258,6 +258,17 @@ def test_a_generator_that_is_found_late_leaves_the_global_stream_alone():
     assert seen.all() == [True, True]
 
 
+def test_a_star_import_in_the_step_keeps_no_stand_in(tmp_path, monkeypatch):
+    def step(m, x, y):
+        importlib.import_module("takes_all")
+        return F.cross_entropy(m(x), y)
+
+    (tmp_path / "takes_all.py").write_text(f"from {__name__} import *")
+    monkeypatch.syspath_prepend(tmp_path)
+    fit(step, ROWS)
+    assert sys.modules.pop("takes_all").KEPT is KEPT
+
+
 def test_a_context_variable_that_stays_set_is_refused():
     def step(m, x, y):
         m.variable.set(x.tolist())

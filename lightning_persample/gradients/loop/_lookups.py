@@ -14,6 +14,7 @@ from functools import partial
 from itertools import chain, compress
 from operator import is_, methodcaller
 from threading import RLock
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -114,6 +115,7 @@ class Lookups:
         if len(modules) != len(self._modules):
             self._modules = {name: _key(name, self._use_module) for name in modules}
         with ONE_AT_A_TIME:
+            self._imported = len(sys.modules)
             try:
                 with self._lock:  # Another thread's lookup waits until it can be answered.
                     _swap_modules(self._modules, self._modules.values())
@@ -133,6 +135,8 @@ class Lookups:
             self._on_use = None
             for table in self._tables:
                 table.show()
+            for module in list(sys.modules.values())[self._imported :] if len(sys.modules) > self._imported else ():
+                _without_stand_ins(vars(module) if type(module) is ModuleType else {})
             _swap_modules(self._modules.values(), self._modules)
 
     def _use(self, table: "_Table", name: str) -> Any:
@@ -202,6 +206,13 @@ class _Class(_Table):
         for name, stand_in in self._shown.items():
             if vars(self._table).get(name) is stand_in:
                 setattr(self._table, name, self.plain[name])
+
+
+def _without_stand_ins(table: dict[str, Any]) -> None:
+    """`from module import *` copies them."""
+    if StandIn in map(type, table.values()):
+        entries = ((str.__str__(key), each) for key, each in table.copy().items())
+        refill(table, {key: behind(each) if type(each) is StandIn else each for key, each in entries})
 
 
 def _swap_modules(old: Collection[str], new: Collection[str]) -> None:
