@@ -212,7 +212,7 @@ class _Visit:
         self._seen[id(table)] = table
         self.found.dicts.append(table)
         fixed = _PYTHONS_OWN if owner is None else _MODULE_TABLES
-        names = [name for name in table if name not in fixed and type(name) is str]
+        names = [str.__str__(name) for name in table if name not in fixed and isinstance(name, str)]
         waiting = {name: table[name] for name in names if waits(table[name]) and self._can_wait(table[name])}
         if type(table) is not dict:
             return table.values()
