@@ -3,6 +3,7 @@
 Run as `python kills.py COUNT ARGUMENTS...`. Each run is forked from this process, so torch is imported only once.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ import traceback
 from pathlib import Path
 
 import torch
+from matplotlib.figure import Figure
 
 from lightning_persample.cli import main
 
@@ -92,6 +94,8 @@ def run(count, arguments):
     Path("released").touch()
     sys.argv = ["lightning-persample", *arguments, "hydra.run.dir=run"]
     main()  # the first checkpoint, and the remaining imports
+    Figure.savefig = lambda *_, **__: None  # It comes after the records, and takes longer than the rest of a run.
+    gc.freeze()
     resumed = [*sys.argv[1:], "resume=run"]
     moments, start_up, saved = random.Random(0), 0.0, 0
     for number in [signal.SIGINT, signal.SIGTERM, signal.SIGKILL] * count:
