@@ -89,6 +89,8 @@ class PoissonLoader(OpenLoader):
         self.max_count = micro_batch_size or self.batch_size
         self.singly = self.batch_size == self.max_count == 1
         self.stacks, self._size_is_set = stacks(loader.collate_fn), micro_batch_size is not None
+        # A seeded run's micro-batches must not follow its callbacks, or what it has learned since it was resumed.
+        self._repeatable = budget.settings.seed is not None
         self._most = micro_batch_size or self.batch_size + self.batch_size // _SLACK
         split = partial(_split, self._most, self.singly)
         units = None if self.stacks else partial(collate_units, loader.collate_fn, loader.dataset, self.singly)
@@ -119,7 +121,7 @@ class PoissonLoader(OpenLoader):
     def ahead_of(self, batch: LogicalBatch) -> list[LogicalBatch]:
         """Fetch the next few batches of the latest batch's draw, if they are small. They still come in their turn."""
         found, small = [batch], self._rows() <= _MICRO_BATCHES_IN_A_FETCH * self.max_count * self.batching.accumulation
-        while small and not found[-1].tag.last and len(found) <= _MOST_BATCHES_AHEAD:
+        while small and not self._repeatable and not found[-1].tag.last and len(found) <= _MOST_BATCHES_AHEAD:
             batches, ahead = (each() for each in self._reading)
             if len(ahead) < len(found):
                 ahead.append(next(batches))
@@ -129,7 +131,7 @@ class PoissonLoader(OpenLoader):
         return found[1:]
 
     def sizing(self) -> Sizing:
-        is_set = self._size_is_set or self.singly
+        is_set = self._size_is_set or self.singly or self._repeatable
         return Sizing(self.max_count, self._most, None if is_set else math.ceil(self._rows()))
 
     def _rows(self) -> float:

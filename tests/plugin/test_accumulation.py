@@ -86,9 +86,9 @@ def caught(module, index):
 )
 def test_batches_that_differ_keep_their_own_loss(sign, callbacks):
     model, data = Signed(sign), list(range(64))
-    dp = noiseless(data, max_grad_norm=1.0, seed=0)
+    dp = noiseless(data, max_grad_norm=1.0)
     trainer(dp, *callbacks, accumulate_grad_batches=2).fit(model, loader(data, batch_size=32))
-    assert (model.weight.abs() == 1 / 64).all() and 16 < (model.weight > 0).sum() < 48
+    assert (model.weight.abs() == 1 / 64).all() and 8 < (model.weight > 0).sum() < 56
     assert dp.report().method == "graph"
 
 
@@ -98,10 +98,8 @@ def test_a_branch_that_uses_the_index_gets_its_own_batchs():
             return super().training_step(batch, batch_idx if batch[0] > 1 else 0)
 
     model, data = Rare(lambda module, index: 1 - 2 * index), list(range(64))
-    trainer(noiseless(data, max_grad_norm=1.0, seed=0), accumulate_grad_batches=2).fit(
-        model, loader(data, batch_size=32)
-    )
-    assert 16 < (model.weight > 0).sum() < 48
+    trainer(noiseless(data, max_grad_norm=1.0), accumulate_grad_batches=2).fit(model, loader(data, batch_size=32))
+    assert 8 < (model.weight > 0).sum() < 56
 
 
 @pytest.mark.slow

@@ -45,7 +45,9 @@ def compiled(monkeypatch, request):
 def trained(data, *, model=Net, collate=None, steps=6, **options):
     torch.manual_seed(0)
     settings = dict(noise_multiplier=0.0, seed=1, expected_batch_size=6) | options
-    trainer(private(**settings), max_steps=steps).fit(net := model(), loader(data, collate_fn=collate))
+    trainer(private(**settings), max_steps=steps).fit(
+        net := model(), loader(data, collate_fn=collate, batch_size=settings["expected_batch_size"])
+    )
     return weights(net)
 
 
@@ -139,8 +141,8 @@ def test_it_follows_the_model(whole, compiled):
 
 @pytest.mark.slow
 def test_draws_of_any_size_take_two_shapes(compiled):
-    trained(rows(200), compile=True, expected_batch_size=30, steps=40)
-    assert len(compiled) == 2 and sum(compiled) >= 38
+    trained(rows(200), compile=True, expected_batch_size=30, steps=60, seed=None)
+    assert len(compiled) == 2 and sum(compiled) >= 58
 
 
 @pytest.mark.slow
