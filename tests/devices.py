@@ -4,6 +4,7 @@ Import this before torch.
 """
 
 import os
+import sys
 
 import pytest
 
@@ -22,6 +23,7 @@ def _prepare():
         return None
     try:
         standin.install()
+        sys.modules["bitsandbytes"] = None  # peft imports it if it can, and it would ask for real CUDA streams.
     except standin.Unavailable as reason:
         import torch
 
