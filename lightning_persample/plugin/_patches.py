@@ -3,6 +3,9 @@
 Most hide an attribute of one Trainer's own objects. Three reach the whole process, and so Trainers in other threads:
 ``stop_at_backward`` replaces ``torch.autograd.backward``, ``before_results_are_applied`` a method of the launcher's
 class, and the entry in ``BYPASSES`` one of Fabric's module class.
+
+Within a call of the loss, patch only what was reached by way of the module. A call's state is put back to how the
+call first came upon it, so a patch on anything else could outlive its block.
 """
 
 from collections.abc import Callable, Iterator

@@ -42,6 +42,7 @@ class ExtraPass:
         with ExitStack() as stack:
             stack.enter_context(GeneratorStates([self._module.device]).put_back())
             stack.enter_context(indexed(self._module))
+            stack.enter_context(_patches.as_one_rank(self._trainer))
             if getattr(self._trainer.precision_plugin, "scaler", None) is not None:
                 # Our loss is not scaled, so small gradients would vanish in float16.
                 stack.enter_context(_patches.without_autocast(self._trainer))

@@ -12,7 +12,6 @@ from lightning_persample.data._loader import OpenLoader
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.data._ordered_splits import whole
 from lightning_persample.gradients._objective import Objective
-from lightning_persample.plugin import _patches
 from lightning_persample.plugin._calls import StepCalls
 from lightning_persample.plugin._feed import Intake
 from lightning_persample.plugin._strategy import PerSampleStrategy
@@ -50,9 +49,8 @@ class SampleTap:
         return replace(self._calls.objective(source.collate_fn, loss), data=(source.loader.dataset,))
 
     def loss(self, batch: Any, *, arrived: bool) -> Tensor | None:
-        """The module's ``training_step`` with ``self.log`` silenced, and collectives acting as on one rank."""
-        with _patches.as_one_rank(self._trainer):
-            return self._calls.silent_loss(batch, arrived=arrived)
+        """The module's ``training_step`` with ``self.log`` silenced."""
+        return self._calls.silent_loss(batch, arrived=arrived)
 
     def close(self) -> None:
         self._stack.close()
