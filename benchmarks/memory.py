@@ -1,5 +1,6 @@
 """Peak memory of a fit, each in a fresh process: with the model and the first step, and without the imports."""
 
+import gc
 import multiprocessing
 import re
 from collections.abc import Callable, Sequence
@@ -34,6 +35,7 @@ def start_counting(cuda: bool) -> Callable[[], int]:
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
         return lambda: torch.cuda.max_memory_allocated() - held
+    gc.collect()  # Or else what is freed later would be taken off the peak.
     return_freed_memory()  # Or else the fit could use it again uncounted.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     held = _status("VmRSS")
