@@ -71,8 +71,3 @@ def by_group(micro_batches: Iterable[MicroBatch], sizes: Sequence[int]) -> Itera
         if len(pieces) == whole:
             yield RowByRow(micro.positions * whole, [piece.samples[0] for piece in pieces], pieces=pieces)
             pieces = []
-
-
-def rows_by_group(micro: MicroBatch) -> list[list[int]]:
-    """The rows of each group, which have one position. Without groups, each sample has its own."""
-    return [list(rows) for _, rows in itertools.groupby(range(len(micro.positions)), micro.positions.__getitem__)]

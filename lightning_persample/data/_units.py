@@ -1,7 +1,8 @@
 """Units, each collated by itself, and stacked with others of the same signature."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_persample.data._group_batches import rows_by_group
 from lightning_persample.data._micro_batches import NOT_COLLATED, Collate, MicroBatch, collate
 from lightning_persample.data._signature import Signature, taken_apart
 
@@ -22,7 +22,7 @@ class Units:
     positions: list[int]
     tensors: list[Tensor]
     """`[B, *shape]` for each field of the signature."""
-    batches: list[Callable[[], Any]]
+    batches: Sequence[Callable[[], Any]]
     """For each unit, what gives it as the collate function did, for the loop."""
     padded: frozenset[Any] = frozenset()
     """Those of `batches` whose units have been padded to the signature."""
@@ -64,13 +64,25 @@ def collated_alone(micro: MicroBatch, collate_alone: Collate) -> Iterator[Units]
 def cut_from_stack(micro: MicroBatch) -> Iterator[Units]:
     """The units of a micro-batch whose rows the default collate function has stacked, or will."""
     batch = collate(None, micro.samples) if micro.batch is NOT_COLLATED else micro.batch
-    yield from cut_from_batch(micro, taken_apart(batch, len(micro.samples))[1], partial(collate, None))
+    tensors, end = taken_apart(batch, len(micro.samples))[1], 0
+    # The rows of a group are neighbours, and share a position. Each run of equally large units is one stack.
+    for count, run in itertools.groupby(Counter(micro.positions).values()):
+        rows = slice(end, end := end + count * len(list(run)))
+        batches = _Uncollated(micro.samples[rows], count)
+        stacks = [tensor.detach()[rows].unflatten(0, (-1, count)) for tensor in tensors]
+        yield Units(taken_apart(batches[0](), count)[0], micro.positions[rows][::count], stacks, batches)
 
 
-def cut_from_batch(micro: MicroBatch, tensors: Sequence[Tensor], collate_alone: Collate) -> Iterable[Units]:
-    """Each run of units with equally many rows, given the fields of all their rows."""
-    for count, run in itertools.groupby(rows_by_group(micro), len):
-        starts = [rows[0] for rows in run]
-        batches: list[Any] = [partial(collate_alone, micro.samples[start : start + count]) for start in starts]
-        stacks = [tensor.detach()[starts[0] : starts[-1] + count].unflatten(0, (-1, count)) for tensor in tensors]
-        yield Units(taken_apart(batches[0](), count)[0], [micro.positions[start] for start in starts], stacks, batches)
+@dataclass
+class _Uncollated(Sequence[Callable[[], Any]]):
+    """The `batches` of units of equally many `rows`. Few are ever asked for, so none is made before."""
+
+    samples: list[Any]
+    rows: int
+
+    def __len__(self) -> int:
+        return len(self.samples) // self.rows
+
+    def __getitem__(self, unit: Any) -> Any:
+        start = range(0, len(self.samples), self.rows)[unit]
+        return partial(collate, None, self.samples[start : start + self.rows])

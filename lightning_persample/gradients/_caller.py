@@ -27,6 +27,8 @@ class Effects:
 
     changes: list[Change] = field(default_factory=list)
     reported: dict[Hashable, Any] = field(default_factory=dict)
+    drew: bool = False
+    """Whether a call on a made-up sample drew from NumPy, from `random` or from a generator of its own."""
 
 
 class Caller:
@@ -69,7 +71,7 @@ class Caller:
         finally:
             torch.clear_autocast_cache()
             if generators is not None:
-                generators.restore()
+                effects.drew = generators.restore() or self.state.drew
         self.changed |= bool(effects.changes) or self.state.drew
         if self.private and effects.changes:
             effects.reported.update(stored_scalars(effects.changes, self.state.name))

@@ -1,8 +1,10 @@
 """How much memory is free, giving freed memory back, and refusing a result that cannot fit."""
 
 import ctypes
+import gc
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -23,6 +25,18 @@ def return_freed_memory() -> None:
     """Glibc keeps what large CPU tensors have freed. After a check or a gather, it seldom uses that again."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """A tape is many small objects, which would set off collections of the whole heap."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def require_room(parameters: Mapping[str, Tensor], count: int, purpose: str) -> None:

@@ -66,7 +66,8 @@ class Shapes:
         if target is None or self._padding is None or target == units.signature:
             return units
         tensors = self._padding.padded(units.tensors, target)
-        return replace(units, signature=target, tensors=tensors, padded=frozenset(units.batches))
+        batches = list(units.batches)
+        return replace(units, signature=target, tensors=tensors, batches=batches, padded=frozenset(batches))
 
     def is_usual(self, signature: Signature, *, padded: bool = True) -> bool:
         """False for units whose shapes hardly ever repeat, such as bags and graphs. A group may have more rows."""

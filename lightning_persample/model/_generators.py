@@ -28,15 +28,18 @@ class GeneratorStates:
             if device.type not in ("cpu", "meta")
         }
 
-    def restore(self) -> None:
+    def restore(self) -> bool:
+        """Returns `drew_outside_torch`, as it was."""
         torch.set_rng_state(self._torch)
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
+        if drew := self.drew_outside_torch():
+            random.setstate(self._python)
+            np.random.set_state(self._numpy)
         for device, state in self._devices.items():
             module = torch.get_device_module(device)
             # Setting CUDA's state, even to what it is, resets the dropout of cuDNN's recurrent layers.
             if not torch.equal(module.get_rng_state(device), state):
                 module.set_rng_state(state, device)
+        return drew
 
     @contextmanager
     def put_back(self) -> Iterator[None]:
@@ -49,8 +52,7 @@ class GeneratorStates:
     def drew_outside_torch(self) -> bool:
         """Whether NumPy or `random` has drawn since."""
         python, numpy = _outside_torch()
-        now, before = ([*map(_as_bytes, each["state"].values())] for each in (numpy, self._numpy))
-        return python != self._python or now != before
+        return python != self._python or _comparable(numpy) != _comparable(self._numpy)
 
     def drew(self) -> bool:
         """Whether any generator on the host has drawn since."""
@@ -85,8 +87,10 @@ class SeedWatch:
         return torch.initial_seed(), random.random(), np.random.random_sample()
 
 
-def _as_bytes(value: Any) -> Any:
-    return value.tobytes() if isinstance(value, np.ndarray) else value
+def _comparable(state: Any) -> Any:
+    if isinstance(state, dict):
+        return [*map(_comparable, state.values())]
+    return state.tobytes() if isinstance(state, np.ndarray) else state
 
 
 def _outside_torch() -> tuple[Any, Any]:

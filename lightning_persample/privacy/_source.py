@@ -13,6 +13,7 @@ from lightning_persample.data._signature import taken_apart
 from lightning_persample.data._units import Units, cut_from_stack, one_unit
 from lightning_persample.gradients._caller import Caller, start_lazy_layers
 from lightning_persample.gradients._errors import MethodError, SamplesMixError
+from lightning_persample.gradients._memory import without_collections
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients._runner import Runner
 from lightning_persample.gradients.forms._micro_batch import MicroBatchGradients
@@ -63,6 +64,7 @@ class GradientSource:
         self._calls = -1  # in the latest forward pass
         self._varying: dict[frozenset[Hashable], Varying] = {}
 
+    @without_collections()
     def check(self, objective: Objective, samples: list[Any]) -> None:
         """Learn the shapes of these fixed items, and try the loss on made-up ones. It raises what is wrong."""
         runner = self.runner

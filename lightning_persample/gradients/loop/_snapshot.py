@@ -37,13 +37,15 @@ class Snapshot:
         holders = [*found.dicts, *found.sequences]
         self._empty = [each for each in holders if not each]
         self._large = [(each, copy.copy(each)) for each in holders if len(each) > LARGE or type(each) is array.array]
-        self._holders = [each for each in holders if 0 < len(each) <= LARGE and type(each) is not array.array]
-        self._holders += found.classes
+        small = [each for each in holders if 0 < len(each) <= LARGE and type(each) is not array.array]
+        self._holders: list[Any] = [each for each in small if type(each) is dict]
+        self._plain = len(self._holders)  # Most are plain dicts, which loops in C can take.
+        self._holders += [*(each for each in small if type(each) is not dict), *found.classes]
         self._slots, self._caches = found.slots.copy(), found.caches.copy()
         self._places = [(each, place_of(each)) for each in found.iterators]
         self._tensors = list(filter(is_plain, found.tensors))
         self._leaves = [tensor for tensor in found.tensors if tensor.is_leaf and not is_lazy(tensor)]
-        self._views = [view for holder in self._holders for view in _views(holder)]
+        self._views = self._views_of(self._holders)
         self._values = list(self._single_values())
         self._copy_holders()
         self._aliases = list(map(Tensor.detach, self._tensors))
@@ -112,9 +114,16 @@ class Snapshot:
 
     def _copy_holders(self) -> None:
         """Each is copied in one piece, so that another thread's write can put nothing out of step."""
-        self._kept = list(map(_copy, self._holders))
-        views = [view for each in self._kept for view in _views(each)]
+        self._kept: list[Any] = [
+            *map(dict.copy, self._holders[: self._plain]),
+            *map(_copy, self._holders[self._plain :]),
+        ]
+        views = self._views_of(self._kept)
         self._lengths, self._items = list(map(len, views)), [*chain.from_iterable(views), *self._values]
+
+    def _views_of(self, holders: list[Any]) -> list[Any]:
+        plain = holders[: self._plain]
+        return [*plain, *map(dict.values, plain), *chain.from_iterable(map(_views, holders[self._plain :]))]
 
     def _look(self) -> Iterator[Any]:
         return chain(chain.from_iterable(self._views), self._single_values())
@@ -174,8 +183,6 @@ def _views(holder: Any) -> tuple[Any, ...]:
 
 
 def _copy(holder: Any) -> Any:
-    if type(holder) is dict:
-        return holder.copy()
     if isinstance(holder, type):
         return vars(holder).copy()
     return dict(zip(*_views(holder), strict=True)) if isinstance(holder, dict) else list(holder)

@@ -1,9 +1,8 @@
 """One call of the loss on a made-up sample, and all that it showed."""
 
-import gc
 import numbers
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from lightning_persample.data._signature import Field, Signature, Unreadable
 from lightning_persample.gradients._autograd import has_custom_function, nodes_behind
 from lightning_persample.gradients._caller import Caller, Effects
 from lightning_persample.gradients._errors import Obstacle, users_line
+from lightning_persample.gradients._memory import without_collections
 from lightning_persample.gradients.forms._precision import squared_norms
 from lightning_persample.gradients.loop._backward import map_gradient
 from lightning_persample.gradients.loop._changes import Change
@@ -28,7 +28,6 @@ from lightning_persample.gradients.recording._recorder import Recorder
 from lightning_persample.gradients.recording._samplers import with_samplers
 from lightning_persample.gradients.recording._script import Differs, Follower, Script, ScriptWriter
 from lightning_persample.gradients.recording._tape import Tape
-from lightning_persample.model._generators import GeneratorStates
 
 _OTHER_GENERATOR = Obstacle(
     "the step draws from NumPy, from `random` or from its own generator, and one such draw would serve all samples",
@@ -109,19 +108,7 @@ def made_up_inputs(signature: Signature, fill: Fill) -> list[Tensor]:
     return inputs
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """A tape is many small objects, which would set off collections of the whole heap."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@_without_collections()
+@without_collections()
 def record(
     caller: Caller,
     signature: Signature,
@@ -148,7 +135,6 @@ def record(
     batch, options = _batch(signature, tensors, style, recorder), {"numbers": style.numbers, "shares": caller.shares}
     try:
         with caller.calling(watched=True, placeholder=_placeholder(recorder, style)) as found.effects:
-            generators = GeneratorStates()
             recorder.start(tensors, caller.devices)
             recorder.escaped = not style.opaque
             writer = ScriptWriter(recorder, tensors, caller.names, _kinds(caller), **options) if scripted else None
@@ -168,13 +154,12 @@ def record(
                 if recorder.failure is not None and found.error is None:
                     cause = f"the step catches an error that made-up values cause, at {users_line(recorder.failure)}"
                     found.obstacle = Obstacle(cause, "Test for that case with a branch on a tensor, in place of try.")
-            drew = generators.drew_outside_torch()
         _note_effects(recorder, found)
     finally:
         recorder.close()
     if found.obstacle is None:
         found.obstacle, found.usable = recorder.obstacle, recorder.usable
-    if (drew or caller.state.drew) and found.obstacle is None:
+    if found.effects.drew and found.obstacle is None:
         found.obstacle = _OTHER_GENERATOR
     found.escaped, found.float_reads, found.normalized = recorder.escaped, recorder.float_reads, recorder.normalized
     if found.obstacle or found.error or found.float_reads or found.python_in_backward or recorder.wrote_outside:
@@ -190,14 +175,11 @@ def repeat(caller: Caller, signature: Signature, style: Style, earlier: Recordin
     batch = _batch(signature, follower.inputs, style, follower)
     found = Recording(earlier.tape, earlier.forward, earlier.loss, script=earlier.script)
     try:
-        with caller.calling(watched=True, placeholder=_placeholder(follower, style)) as found.effects:
-            generators = GeneratorStates()
-            with follower:
-                loss = caller.objective.evaluate(batch, signature.rows)
-            drew = generators.drew_outside_torch()
+        with caller.calling(watched=True, placeholder=_placeholder(follower, style)) as found.effects, follower:
+            loss = caller.objective.evaluate(batch, signature.rows)
         found.tape = replace(earlier.tape, outside=follower.finish())
         _note_effects(follower, found)
-        same = (None if loss is None else follower.slot_of(loss)) == earlier.loss and not (drew or caller.state.drew)
+        same = (None if loss is None else follower.slot_of(loss)) == earlier.loss and not found.effects.drew
     except (Differs, Exception):
         return None
     alike = found.outputs == earlier.outputs and found.counts == earlier.counts
