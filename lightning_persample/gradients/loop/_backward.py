@@ -113,6 +113,11 @@ def _with_sound_norm_kernels(loss: Tensor, graph: list[Any]) -> ExitStack:
 def _with_plain_strides(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
     """With a batch of one, strides can fit two memory formats, and the CPU's norm kernels then read the wrong one."""
     return tuple(
-        grad if grad is None or grad.ndim < 3 or len(grad) > 1 else grad.clone(memory_format=torch.contiguous_format)
+        grad.clone(memory_format=torch.contiguous_format) if grad is not None and _is_ambiguous(grad) else grad
         for grad in grads
     )
+
+
+def _is_ambiguous(grad: Tensor) -> bool:
+    plain = tuple(grad.shape[axis + 1 :].numel() for axis in range(grad.ndim))
+    return grad.ndim > 2 and len(grad) == 1 and grad.stride() != plain
