@@ -218,6 +218,11 @@ def around_backward(context: Callable[[], AbstractContextManager[Any]]) -> Abstr
     return patch_attributes(torch.autograd, _engine_run_backward=run_within)
 
 
+def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows @ weight.T` on a CPU, by oneDNN."""
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+
+
 def end_workers(loader: Any) -> None:
     """Stop a DataLoader's persistent workers now. Left to the garbage collector, each can hold it up for seconds."""
     if loader._iterator is not None:

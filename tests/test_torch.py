@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from multiprocessing import active_children
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.overrides import BaseTorchFunctionMode
@@ -161,6 +162,13 @@ def test_schedulers_inside():
     a, b = schedulers.LinearLR(optimizer), schedulers.ConstantLR(optimizer)
     assert _torch.schedulers_inside(schedulers.SequentialLR(optimizer, [a, b], [3])) == [(0, a), (3, b)]
     assert _torch.schedulers_inside(schedulers.ChainedScheduler([a, b])) == [(0, a), (0, b)]
+
+
+def test_onednn_linear():
+    rows, weight = torch.randn(5, 3).T, torch.randn(5, 4).T
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("This build of torch has no oneDNN.")
+    torch.testing.assert_close(_torch.onednn_linear(rows, weight), rows @ weight.T)
 
 
 def test_end_workers():

@@ -118,7 +118,7 @@ class MembershipAudit:
 
         self._check(delta, confidence)
         present, count = self._present, len(self._present)
-        scores = np.array(scores.detach().cpu().double() if isinstance(scores, Tensor) else scores, dtype=float)
+        scores = np.array(scores.detach().cpu().double().numpy() if isinstance(scores, Tensor) else scores, dtype=float)
         if scores.shape != (count,):
             raise ValueError(f"scores must hold one number for each of the {count} canaries, found {scores.shape}.")
         if np.isnan(scores).any():

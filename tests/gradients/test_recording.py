@@ -187,16 +187,16 @@ def test_an_error_that_one_real_sample_causes_comes_from_the_users_line():
 
 
 def test_a_stack_that_runs_out_of_memory_is_halved_for_good(monkeypatch):
-    def run(replay, count, inputs):
+    def run(replay, count, inputs, **options):
         counts.append(count)
         if count > 2:
             raise torch.OutOfMemoryError
-        return replay_all(replay, count, inputs)
+        return replay_all(replay, count, inputs, **options)
 
     case, counts, replay_all = case_of(lambda m, x: x), [], Replay.run
     monkeypatch.setattr(Replay, "run", run)
     loader = DataLoader(case.samples, len(case.samples))
-    private = PrivateTraining(case.model, loader, noise_multiplier=0, max_grad_norm=1e9, delta=1e-5)
+    private = PrivateTraining(case.model, loader, noise_multiplier=0, max_grad_norm=1e9, delta=1e-5, method="graph")
     for _ in range(2):
         next(iter(private)).backward(case.loss_fn)
     found = flat({name: p.grad for name, p in case.model.named_parameters()}, 0) * len(case.samples)

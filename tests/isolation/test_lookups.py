@@ -222,7 +222,7 @@ def test_a_value_from_a_listed_name_takes_arithmetic_and_the_steps_warning_filte
     assert not any(each[-1] == 7 for each in warnings.filters)
 
 
-def test_engines_in_two_threads_leave_the_globals_as_they_were():
+def test_engines_in_two_threads_leave_the_globals_and_torch_as_they_were():
     def train(model):
         run = PrivateTraining(
             model, DataLoader(ROWS, 12), noise_multiplier=1, max_grad_norm=1, delta=1e-5, method="loop"
@@ -230,9 +230,10 @@ def test_engines_in_two_threads_leave_the_globals_as_they_were():
         for _ in range(4):
             next(iter(run)).backward(lambda batch: F.cross_entropy(model(batch[0]), batch[1]) + KEPT[0])
 
-    before = dict(globals())
+    before, forward = dict(globals()), nn.parallel.DistributedDataParallel.forward
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(train, [nn.Linear(8, 2), nn.Linear(8, 2)]))
+    assert nn.parallel.DistributedDataParallel.forward is forward
     assert all(type(key) is str and before.get(key, value) is value for key, value in globals().items())
 
 

@@ -127,7 +127,7 @@ def add_matrix_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total, left, right = total.T, right, left
     # Its result is a new tensor, and it copies its first operand. In pieces, neither takes much memory.
     for piece, columns in zip(total.split(_PIECE_ROWS), left.split(_PIECE_ROWS, 1), strict=True):
-        piece.add_(torch.ops.mkldnn._linear_pointwise(columns.contiguous().T, right.T, None, "none", [], ""))
+        piece.add_(_torch.onednn_linear(columns.contiguous().T, right.T))
 
 
 def _onednn_is_quicker() -> bool:
