@@ -9,6 +9,7 @@ from functools import partial
 from itertools import zip_longest
 from operator import attrgetter
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -221,6 +222,20 @@ def around_backward(context: Callable[[], AbstractContextManager[Any]]) -> Abstr
 def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
     """`rows @ weight.T` on a CPU, by oneDNN."""
     return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+
+
+_QUEUES: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def batches_of(loader: Any) -> Iterator[Any]:
+    """`iter(loader)`, whose workers end at once even if it is dropped in a reference cycle, as after an error.
+
+    The garbage collector would close their queues first, and then wait seconds for each to get the word to stop.
+    """
+    batches = iter(loader)
+    if loader.num_workers:
+        _QUEUES[batches] = batches._index_queues
+    return batches
 
 
 def end_workers(loader: Any) -> None:

@@ -4,6 +4,8 @@ import os
 import sys
 from collections import defaultdict
 from contextlib import ExitStack, nullcontext
+from functools import cache
+from importlib.metadata import entry_points
 
 import pytest
 
@@ -52,6 +54,14 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in left_out]
     for item in items if devices.MISSING else ():
         item.add_marker(pytest.mark.skip(reason=devices.MISSING))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def plugins_looked_up_once():
+    """Each new Trainer would read the metadata of every installed package."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lightning.fabric.utilities.registry.entry_points", cache(entry_points))
+        yield
 
 
 @pytest.fixture(autouse=True)

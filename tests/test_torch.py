@@ -1,6 +1,7 @@
 """Torch's private names still do what `_torch.py` takes them for."""
 
 import ast
+import gc
 import weakref
 from contextlib import nullcontext
 from multiprocessing import active_children
@@ -169,6 +170,18 @@ def test_onednn_linear():
     if not torch.backends.mkldnn.is_available():
         pytest.skip("This build of torch has no oneDNN.")
     torch.testing.assert_close(_torch.onednn_linear(rows, weight), rows @ weight.T)
+
+
+def test_workers_in_a_reference_cycle_stop_without_being_killed(monkeypatch):
+    before, killed = set(active_children()), []
+    cycle = [_torch.batches_of(DataLoader(range(9), num_workers=1))]
+    cycle.append(cycle)
+    (worker,) = set(active_children()) - before
+    monkeypatch.setattr(worker, "terminate", lambda: killed.append(worker.kill()))
+    assert next(cycle[0]) == 0
+    del cycle
+    gc.collect()
+    assert not killed and worker.exitcode == 0
 
 
 def test_end_workers():

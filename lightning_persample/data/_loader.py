@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from lightning_persample._torch import end_workers
+from lightning_persample._torch import batches_of, end_workers
 from lightning_persample.data._group_batches import spans_of
 from lightning_persample.data._logical_batch import LogicalBatch
 from lightning_persample.data._micro_batches import NOT_COLLATED, collate, stacks
@@ -82,7 +82,7 @@ class OpenLoader:
 
     def __iter__(self) -> Iterator[LogicalBatch]:
         # Not a generator: a DataLoader draws its workers' seed in iter(), and ordinary training must see it there.
-        return map(_received, self._inner)
+        return map(_received, batches_of(self._inner))
 
     def close(self) -> None:
         """End any persistent workers. They are not the user's loader's, so nothing else would."""
@@ -98,7 +98,8 @@ class OpenLoader:
         read = _Reader(self.loader.dataset, _Assemble(self.collate_fn, _no_groups, False, True), self._guard)
         options = self._options()
         options.update(num_workers=min(1, self.loader.num_workers), persistent_workers=False, pin_memory=False)
-        answers = map(_received, DataLoader(read, batch_size=None, sampler=requests, collate_fn=_same, **options))
+        loader = DataLoader(read, batch_size=None, sampler=requests, collate_fn=_same, **options)
+        answers = map(_received, batches_of(loader))
         found = []
         for request, answer in zip(requests, list(answers), strict=True):
             if isinstance(request, Request) and not isinstance(answer, LogicalBatch):

@@ -4,13 +4,11 @@ Each sample is trained on the loss that it has alone, so such a loss is private,
 A loss that keeps its samples apart is additive: changing two halves of a batch moves it by the sum of what each does.
 """
 
-import random
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
@@ -23,7 +21,7 @@ from lightning_persample.gradients._caller import Caller
 from lightning_persample.gradients._errors import users_line
 from lightning_persample.gradients._objective import Objective
 from lightning_persample.gradients.loop._backward import map_gradient
-from lightning_persample.model._generators import GeneratorStates
+from lightning_persample.model._generators import GeneratorStates, seed_global_generators
 
 NOTHING_ALONE = (
     "The loss has a gradient of zero on one sample alone, as a Cox or InfoNCE loss does, so nothing would be learned "
@@ -105,7 +103,7 @@ def _dropped(_: None) -> Tensor:
 
 def _evaluated(caller: Caller, samples: list[Any], seed: int, mode: Any) -> tuple[Tensor | None, bool]:
     with caller.calling():
-        torch.manual_seed(seed), np.random.seed(seed), random.seed(seed)
+        seed_global_generators(seed, caller.devices)
         generators = GeneratorStates()
         with mode or nullcontext():
             batch = collate(caller.objective.collate_fn, list(map(copied, samples)))

@@ -97,6 +97,15 @@ def _outside_torch() -> tuple[Any, Any]:
     return random.getstate(), np.random.get_state(legacy=False)
 
 
+def seed_global_generators(seed: int, devices: Iterable[torch.device]) -> None:
+    """Only those that `GeneratorStates(devices)` puts back. `torch.manual_seed` would reach every accelerator."""
+    torch.default_generator.manual_seed(seed), np.random.seed(seed), random.seed(seed)
+    for device in devices:
+        if device.type not in ("cpu", "meta"):
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
 def reseed_global_generators(words: np.ndarray) -> None:
     """Set the whole state of the torch, NumPy and `random` generators from `GLOBAL_WORDS` 32-bit integers."""
     for_torch, for_numpy, for_python = words[2:].reshape(3, -1)

@@ -6,6 +6,7 @@ Each rank writes how each scenario went to `RANKS-RANK.json` in the current fold
 """
 
 import faulthandler
+import gc
 import json
 import logging
 import multiprocessing
@@ -53,6 +54,7 @@ def run_rank(rank, size, pattern):
 
 def main(size, pattern=""):
     torch.set_num_threads(1)
+    gc.freeze()  # Or else each rank's collections would walk, and so copy, all that is imported.
     fork = multiprocessing.get_context("fork")
     ranks = [fork.Process(target=run_rank, args=(rank, int(size), pattern)) for rank in range(int(size))]
     for rank in ranks:
