@@ -24,7 +24,8 @@ def compiled(function: Function, inputs: Sequence[Tensor], device: torch.device)
     if len(graph.graph.nodes) > _MOST_NODES:
         raise RuntimeError(f"the step has more than {_MOST_NODES} operators")
     graph.recompile()
-    options = _OPTIONS | {"triton.cudagraphs": device.type == "cuda"}
+    # On a CPU, channels-last saves less than it costs to copy the activations back for their norms.
+    options = _OPTIONS | dict.fromkeys(("triton.cudagraphs", "layout_optimization"), device.type == "cuda")
     whole = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)  # type: ignore[arg-type]
 
     def run(*tensors: Tensor) -> Sequence[Tensor]:
