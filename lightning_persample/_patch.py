@@ -19,7 +19,10 @@ def patch_attributes(owner: object, **attributes: Any) -> AbstractContextManager
     """Set instance attributes on ``owner``, and put back on exit whatever was there."""
 
     def write(name: str, value: Any) -> None:
-        vars(owner).pop(name, None) if value is _ABSENT else vars(owner).update({name: value})
+        if value is _ABSENT:
+            vars(owner).pop(name, None)
+        else:
+            vars(owner)[name] = value
 
     return _patched(owner, attributes, write)
 

@@ -2,19 +2,18 @@
 
 import hashlib
 import os
-import random
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
 
-from lightning_persample.model._generators import GLOBAL_WORDS, reseed_global_generators
+from lightning_persample.model._generators import GLOBAL_WORDS, GeneratorStates, reseed_global_generators
 
 T = TypeVar("T")
 
@@ -120,14 +119,14 @@ class UserGenerators:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._states: list[Any] | None = None
+        self._states: GeneratorStates | None = None
 
     def put_aside(self) -> None:
-        self._states = self._read()
+        self._states = GeneratorStates([self._device])
 
     def restore(self) -> None:
         if self._states is not None:
-            self._write(self._states)
+            self._states.restore()
             self._states = None
 
     @contextmanager
@@ -142,23 +141,10 @@ class UserGenerators:
         """Run `function` on the user's generators, so that a `random_split` in it is the same on all ranks."""
         if self._states is None:
             return function()
-        secret = self._read()
+        secret = GeneratorStates([self._device])
         self.restore()
         try:
             return function()
         finally:
             self.put_aside()
-            self._write(secret)
-
-    def _read(self) -> list[Any]:
-        states = [torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()]
-        if self._device.type != "cpu":
-            states.append(torch.get_device_module(self._device).get_rng_state(self._device))
-        return states
-
-    def _write(self, states: list[Any]) -> None:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
-        if self._device.type != "cpu":
-            torch.get_device_module(self._device).set_rng_state(states[3], self._device)
+            secret.restore()
